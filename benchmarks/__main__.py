@@ -1,0 +1,27 @@
+"""python -m benchmarks [ROW...]: run the named rows, or all of them, on an otherwise idle machine."""
+
+import sys
+from typing import Annotated
+
+import tyro
+
+from benchmarks import grpo
+from benchmarks.harness import Options, compare
+
+ROWS = grpo.ROWS
+
+
+def main(
+    rows: Annotated[tuple[str, ...], tyro.conf.Positional] = (),
+    *,
+    options: tyro.conf.OmitArgPrefixes[Options],
+) -> None:
+    """Print each row's ratio to its peer, with both sides' rate, whole time and peak memory."""
+    if unknown := set(rows) - ROWS.keys():
+        sys.exit(f"There is no row {min(unknown)!r}. The rows are: {', '.join(ROWS)}.")
+    for name in rows or ROWS:
+        print(compare(name, ROWS[name], options), flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

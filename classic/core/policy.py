@@ -1,0 +1,30 @@
+"""Policy losses, in terms of the importance ratio w = current / old."""
+
+import torch
+from torch import Tensor
+
+# e²⁰ is past any ratio that carries information, and far enough from overflow that 0 × ratio is 0.
+MAX_LOG_RATIO = 20.0
+
+
+def bounded(log_ratio: Tensor) -> Tensor:
+    """The log-ratio, held where its exponential is finite."""
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    """−min(wA, clip(w, 1 − ε_low, 1 + ε_high) A) (Schulman et al. 2017). Tensors are [...]."""
+    ratio = bounded(log_ratio).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
+
+
+def sequence_log_ratio(log_ratio: Tensor, lengths: Tensor) -> Tensor:
+    """Give every token its sequence's mean log-ratio: GSPO (Zheng et al. 2025). [N], [B] → [N]."""
+    sequence = torch.repeat_interleave(lengths, output_size=len(log_ratio))
+    totals = log_ratio.new_zeros(len(lengths)).index_add(0, sequence, log_ratio)
+    return (totals / lengths)[sequence]
+
+
+def sampler_correction(old: Tensor, sampler: Tensor, cap: float = 2.0) -> Tensor:
+    """min(old / sampler, cap): the truncated importance weight for a sampler that rounds differently."""
+    return (old - sampler).detach().exp().clamp(max=cap)

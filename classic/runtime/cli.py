@@ -1,0 +1,80 @@
+"""What the two commands and the recipes share: flags from dataclasses, and errors without tracebacks."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from classic.runtime.config import Settings, read_settings
+from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.terminal import printable
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+Command = Callable[[list[str]], None]
+
+
+def parse_flags(
+    settings: type[SettingsT], args: Sequence[str] | None = None, *, prog: str | None = None, **defaults: Any
+) -> SettingsT:
+    """Settings from the command line. Flags win over `--config FILE`, which wins over `defaults`."""
+    file_flag = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
+    file_flag.add_argument("--config", type=Path)
+    found, rest = file_flag.parse_known_args(args)
+    if found.config:
+        defaults |= read_settings(found.config, settings)
+    return tyro.cli(
+        settings,
+        args=_merge_repeats(rest),
+        prog=prog,
+        default=settings(**defaults) if defaults else tyro.MISSING_NONPROP,
+        description=f"{settings.__doc__}\n\n--config FILE reads settings from JSON, such as a run's config.json.",
+    )
+
+
+def _merge_repeats(args: list[str]) -> list[str]:
+    """Read `--reward a --reward b` as `--reward a b`; the parser alone would drop `a` without a word."""
+    merged: list[str] = []
+    rewards: list[str] = []
+    into = merged
+    for arg in args:
+        name, _, value = arg.partition("=")
+        if name == "--reward":
+            into = rewards
+            rewards += [value] if value else []
+            continue
+        if arg.startswith("-"):
+            into = merged
+        into.append(arg)
+    return [*merged, "--reward", *rewards] if rewards else args
+
+
+@contextmanager
+def friendly_errors() -> Iterator[None]:
+    """Turn a user's mistake into a short message and exit status 2."""
+    try:
+        yield
+    except BrokenPipeError:  # as in `rlhf data D | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, RunStopped) as error:
+        stopped = isinstance(error, RunStopped)
+        print(f"{'stopped' if stopped else 'error'}: {printable(str(error))}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 2))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def dispatch(prog: str, commands: Mapping[str, Command], args: Sequence[str] | None) -> None:
+    """Run the command that the first argument names."""
+    args = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser(prog, epilog=f"`{prog} COMMAND --help` lists a command's flags.")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in commands.items():
+        choices.add_parser(name, help=command.__doc__)
+    chosen = parser.parse_args(args[:1]).command
+    with friendly_errors():
+        commands[chosen](args[1:])

@@ -1,0 +1,96 @@
+"""Settings: flat dataclasses whose annotations are checked, whether they come from flags, a file or code."""
+
+import dataclasses
+import functools
+import json
+import os
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from classic.runtime.errors import UserError
+
+FORMAT_VERSION = 1
+# What config.json records about a run beside its settings.
+RECORD_KEYS = ("format_version", "command", "versions", "setup")
+
+Count = Annotated[int, Ge(0)]
+PositiveCount = Annotated[int, Ge(1)]
+Amount = Annotated[float, Ge(0)]
+PositiveAmount = Annotated[float, Gt(0)]
+Fraction = Annotated[float, Ge(0), Le(1)]
+Seed = Annotated[int, Ge(0), Lt(2**32)]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks each field against its annotation."""
+
+    def __post_init__(self) -> None:
+        from pydantic import ValidationError  # not at the top: --help does not need it
+
+        for name, adapter in _adapters(type(self)).items():
+            value = getattr(self, name)
+            try:
+                checked = adapter.validate_python(os.fspath(value) if isinstance(value, Path) else value)
+            except ValidationError as error:
+                raise UserError(f"{flag(name)} is {value!r}. {error.errors()[0]['msg']}.") from None
+            object.__setattr__(self, name, checked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Settings):
+    """The settings that every training run has."""
+
+    out: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    seed: Seed = 0
+    """Decides every random draw."""
+    eval_every: Count = 0
+    """Steps between evaluations. 0 evaluates only before and after."""
+    save_every: Count = 0
+    """Steps between checkpoints. 0 saves one every ten minutes."""
+    resume: bool = False
+    """Continue the run in --out, or start it if there is none."""
+
+
+@functools.cache
+def _adapters(settings: type) -> dict[str, Any]:
+    from pydantic import ConfigDict, TypeAdapter
+
+    hints = typing.get_type_hints(settings, include_extras=True)
+    return {
+        field.name: TypeAdapter(hints[field.name], config=ConfigDict(allow_inf_nan=False))
+        for field in dataclasses.fields(settings)
+    }
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A run's config.json, or a hand-written file of settings."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the settings in {path}, which should be JSON: {error}") from None
+    if not isinstance(record, dict):
+        raise UserError(f'{path} should hold one JSON object, such as {{"steps": 100}}.')
+    if record.get("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format version {record['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade to open it."
+        )
+    return record
+
+
+def read_settings(path: Path, settings: type[Settings]) -> dict[str, Any]:
+    """The fields of `settings` that a file gives. Any other key is an error."""
+    given = {name: value for name, value in read_record(path).items() if name not in RECORD_KEYS}
+    if unknown := given.keys() - {field.name for field in dataclasses.fields(settings)}:
+        raise UserError(f"{path} has settings that this command lacks: {', '.join(sorted(unknown))}.")
+    return given

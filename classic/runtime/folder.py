@@ -1,0 +1,116 @@
+"""The run folder: one writer at a time, and never an earlier run overwritten."""
+
+import dataclasses
+import itertools
+import json
+import platform
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from classic.runtime.config import FORMAT_VERSION, RunConfig, flag, read_record
+from classic.runtime.errors import UserError
+from classic.runtime.files import remove, to_json, write_json
+
+LOGS = ("metrics.jsonl", "samples.jsonl")
+_CONTENTS = ("config.json", "summary.json", "model", "checkpoints", "evaluation", *LOGS)
+_LIBRARIES = ("tandem-rl", "torch", "transformers", "accelerate", "peft", "gymnasium", "numpy")
+# A resumed run may differ in these, as none of them changes what the steps so far would have been.
+_MAY_CHANGE = ("out", "steps", "save_every", "threads", "micro_batch_tokens", "activation_checkpointing")
+
+
+class RunFolder:
+    """Where a run keeps its settings, logs, checkpoints and model."""
+
+    def __init__(self, path: Path, command: str, config: RunConfig) -> None:
+        self.path = path
+        self.command = command
+        self.settings = json.loads(json.dumps(dataclasses.asdict(config)))
+        del self.settings["resume"]
+
+    def check_is_free(self) -> None:
+        if found := [name for name in _CONTENTS if (self.path / name).exists()]:
+            raise UserError(
+                f"{self.path} already holds a run ({found[0]}). Choose another --out, "
+                "or add --resume to continue that run."
+            )
+
+    def check_is_same_run(self) -> None:
+        earlier = read_record(self.path / "config.json")
+        if earlier.get("command") != self.command:
+            raise UserError(f"{self.path} holds no `{self.command}` run to resume. Choose another --out.")
+        differences = [
+            f"{flag(name)} was {earlier[name]!r} and is now {value!r}"
+            for name, value in self.settings.items()
+            if name not in _MAY_CHANGE and earlier.get(name, value) != value
+        ]
+        if differences:
+            raise UserError(
+                f"Cannot resume {self.path} with other settings: {'; '.join(differences)}. "
+                "Restore them, or choose another --out."
+            )
+
+    def write_config(self, setup: dict[str, Any]) -> None:
+        """Record the settings, with what was worked out from them, the data and the hardware."""
+        versions = {"python": platform.python_version()}
+        for name in _LIBRARIES:
+            versions |= {name: found.version for found in metadata.distributions(name=name)}
+        about = {"format_version": FORMAT_VERSION, "command": self.command}
+        write_json(self.path / "config.json", about | self.settings | {"setup": setup, "versions": versions})
+
+    def append(self, log: str, records: Iterable[dict[str, Any]]) -> None:
+        if lines := "".join(to_json(record) + "\n" for record in records):
+            with (self.path / log).open("a") as file:
+                file.write(lines)
+
+    def log_sizes(self) -> dict[str, int]:
+        return {log: (self.path / log).stat().st_size for log in LOGS if (self.path / log).exists()}
+
+    def rewind_logs(self, sizes: dict[str, int]) -> None:
+        """Cut off what was logged after a checkpoint, since those steps will be taken again."""
+        for log, size in self.log_sizes().items():
+            with (self.path / log).open("r+b") as file:
+                file.truncate(min(size, sizes.get(log, 0)))
+
+
+@contextmanager
+def claim(command: str, config: RunConfig) -> Iterator[RunFolder]:
+    """Hold the run's folder for this process. A run that fails before its first step leaves nothing."""
+    if config.resume and not config.out:
+        raise UserError("--resume needs --out, the folder of the run to continue.")
+    try:
+        path = Path(config.out).expanduser() if config.out else _new_folder(command)
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is writing to {path}. Stop it, or choose another --out.") from None
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {error.filename}: {error.strerror}. Choose another --out."
+        ) from None
+
+    folder = RunFolder(path, command, config)
+    resuming = config.resume and (path / "config.json").exists()
+    with lock:
+        if resuming:
+            folder.check_is_same_run()
+        else:
+            folder.check_is_free()
+        try:
+            yield folder
+        except BaseException:
+            if not resuming and not folder.log_sizes():
+                for name in _CONTENTS:
+                    remove(path / name)
+            raise
+
+
+def _new_folder(command: str) -> Path:
+    stem = f"runs/{command.split()[-1]}-{time.strftime('%Y%m%d-%H%M%S')}"
+    candidates = (Path(f"{stem}-{count}" if count > 1 else stem) for count in itertools.count(1))
+    return next(path for path in candidates if not path.exists())

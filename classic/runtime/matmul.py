@@ -1,0 +1,74 @@
+"""Matrix products by the fastest route on this machine.
+
+On x86, torch sends fp32 products to MKL, which runs at half of oneDNN's speed on AMD processors. torch
+has no public switch for that, so this file calls the oneDNN operators that its own compiler emits.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
+    "AVX2",
+    "AVX512",
+)
+# Below this many multiplications, oneDNN's cost per call outweighs its speed.
+_SMALLEST_ONEDNN_PRODUCT = 2**21
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs @ weightᵀ + bias, for use where no gradient is recorded. [..., I], [O, I] → [..., O]."""
+    if _suits_onednn(inputs, weight):
+        return _onednn(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, with `product` in the forward and backward passes."""
+    if _suits_onednn(inputs, weight):
+        return _Linear.apply(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear map for many calls without gradients, its weight laid out once for the processor."""
+    if _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)  # the usual rows a call
+        return partial(_onednn, weight=packed, bias=bias)
+    return partial(functional.linear, weight=weight, bias=bias)
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        inputs.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT
+        and _HAS_ONEDNN
+        and inputs.is_cpu
+        and inputs.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            linear(grad, weight.T) if for_inputs else None,
+            linear(rows.T, inputs.reshape(len(rows), -1).contiguous().T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )

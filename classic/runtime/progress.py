@@ -1,0 +1,44 @@
+"""The progress display: a live bar in a terminal, and a line every few seconds in a log."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from classic.runtime.terminal import describe, say
+
+_SECONDS_BETWEEN_LINES = 3.0
+_SECONDS_BETWEEN_FRAMES = 0.1
+
+
+@contextmanager
+def progress_display(
+    first_step: int, last_step: int, *, visible: bool
+) -> Iterator[Callable[[int, Mapping[str, object]], None]]:
+    """Yield a function that shows a step's figures and the time left."""
+    console = Console(stderr=True)
+    live = visible and console.is_terminal
+    columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+    started = shown = time.monotonic()
+
+    with Progress(*columns, console=console, auto_refresh=False, disable=not live) as bar:
+        task = bar.add_task("", total=last_step, completed=first_step)
+
+        def show(step: int, figures: Mapping[str, object]) -> None:
+            nonlocal shown
+            now = time.monotonic()
+            pause = _SECONDS_BETWEEN_FRAMES if live else _SECONDS_BETWEEN_LINES
+            if not visible or (now - shown < pause and step < last_step):
+                return
+            shown = now
+            left = timedelta(seconds=round((now - started) * max(last_step - step, 0) / (step - first_step)))
+            line = f"step {step}/{last_step}  {describe(figures)}  {left} left"
+            if live:
+                bar.update(task, completed=step, description=line, refresh=True)
+            else:
+                say(line)
+
+        yield show

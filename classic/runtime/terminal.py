@@ -1,0 +1,28 @@
+"""Messages for people. They go to stderr, which leaves stdout to results."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    """Print once, however many processes are running."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def describe(figures: Mapping[str, object]) -> str:
+    """`reward 0.412  kl 0.0031`, leaving out what was not measured."""
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in figures.items()
+        if value is not None
+    )

@@ -1,0 +1,66 @@
+"""GRPO on maths word problems. Copy it and edit it; it takes every flag of `rlhf grpo`.
+
+accelerate launch recipes/grpo_gsm8k.py [--model M] [--data D] [--steps N] ...
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rlhf
+
+WORD_PROBLEMS = str(Path(__file__).resolve().parents[1] / "data" / "word_problems")
+ASK_FOR_MARK = 'Think step by step, and give the final answer after "####".'
+
+# LoRA rank, batch, learning rate and steps are those of verl's published run, which reached 54.3%.
+GPU: dict[str, Any] = {
+    "model": "Qwen/Qwen2.5-0.5B-Instruct",
+    "data": "openai/gsm8k:main",
+    "prompt_suffix": ASK_FOR_MARK,
+    "reward": ["gsm8k"],
+    "lora_rank": 32,
+    "lr": 3e-5,
+    "prompts_per_step": 64,
+    "group_size": 5,
+    "steps": 116,
+    "max_new_tokens": 512,
+    "kl_coef": 0.001,
+    "eval_limit": 1319,
+}
+# A 135M model gets next to nothing right on GSM8K, which leaves it nothing to learn from.
+CPU: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": WORD_PROBLEMS,
+    "reward": ["gsm8k", "finished=0.2"],
+    "lora_rank": 8,
+    "lr": 3e-4,
+    "prompts_per_step": 8,
+    "group_size": 8,
+    "steps": 30,
+    "max_new_tokens": 40,
+    "kl_coef": 0.01,
+}
+# Problems that take several steps need room to work them out.
+CPU_OTHER_DATA = CPU | {
+    "prompt_suffix": ASK_FOR_MARK,
+    "max_new_tokens": 256,
+    "prompts_per_step": 4,
+    "eval_limit": 64,
+}
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    config = rlhf.parse_flags(rlhf.GRPOConfig, **(GPU if on_gpu else CPU))
+    bundled = Path(config.data).resolve() == Path(WORD_PROBLEMS)
+    if not on_gpu and not bundled:
+        config = rlhf.parse_flags(rlhf.GRPOConfig, **CPU_OTHER_DATA)
+    problems = "the bundled easy word problems (not GSM8K)" if bundled else config.data
+    rlhf.say(f"{'GPU' if on_gpu else 'CPU'} preset: {config.model} on {problems}.")
+    rlhf.grpo(config)
+
+
+if __name__ == "__main__":
+    with rlhf.friendly_errors():
+        main()

@@ -1,0 +1,1 @@
+"""One short file an algorithm, over the loops that they share."""

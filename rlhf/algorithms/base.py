@@ -1,0 +1,53 @@
+"""What the trainers share: an optimiser, and a way to run a step's work in micro-batches."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from classic.runtime.loop import Trainer
+from rlhf.config import TrainConfig
+from rlhf.data.table import Table
+from rlhf.group import Continuation
+from rlhf.learner import Cluster, Learner
+from rlhf.model.batching import micro_batches, share_of
+from rlhf.model.hardware import micro_batch_budget
+from rlhf.model.network import Network
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: Table
+    held_out: Table
+
+
+class ModelTrainer(Trainer):
+    def __init__(
+        self, config: TrainConfig, cluster: Cluster, data: Data, network: Network, *others: nn.Module
+    ) -> None:
+        self.config, self.cluster, self.data, self.network = config, cluster, data, network
+        self.learner = Learner([network.model, *others], config, cluster)
+        self.setup = {
+            "data": f"{len(data.train)} rows, fingerprint {data.train.fingerprint}",
+            "dtype": str(network.dtype).removeprefix("torch."),
+            "path": "fast" if network.packed else "stock",
+        }
+
+    def my_batches(self, continuations: Sequence[Continuation]) -> Iterator[list[int]]:
+        """This process's share of the work, as indices, a micro-batch at a time."""
+        mine = share_of(continuations, self.cluster.rank, self.cluster.size)
+        longest = max((len(each.prompt) + len(each.tokens) for each in continuations), default=0)
+        budget = self.config.micro_batch_tokens or micro_batch_budget(
+            self.network, longest, checkpointing=self.config.activation_checkpointing
+        )
+        for batch in micro_batches(
+            [continuations[index] for index in mine], budget, packed=self.network.packed
+        ):
+            yield mine[batch]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learner": self.learner.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state["learner"])

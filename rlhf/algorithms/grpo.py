@@ -1,0 +1,162 @@
+"""GRPO (Shao et al. 2024), with Dr. GRPO, DAPO, GSPO and RLOO as settings."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from classic.core.advantages import group_advantages
+from classic.core.kl import k3, kl_penalty
+from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
+from classic.core.weights import loss_weights
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer
+from rlhf.config import GRPOConfig, Objective
+from rlhf.rewards.mix import mean
+from rlhf.rollout.collector import Group, Sample
+
+
+def token_losses(
+    objective: Objective,
+    current: Tensor,
+    old: Tensor,
+    sampler: Tensor,
+    reference: Tensor | None,
+    advantages: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    """Log-probs [N], and each completion's advantage and length [B] → [N]."""
+    log_ratio = current - old
+    if objective.sequence_ratio:
+        log_ratio = sequence_log_ratio(log_ratio, lengths)
+    advantages = advantages.repeat_interleave(lengths, output_size=len(current))
+    losses = clipped_surrogate(log_ratio, advantages, objective.clip_low, objective.clip_high)
+    losses = losses * sampler_correction(old, sampler)
+    if reference is not None:
+        losses = losses + objective.kl_coef * kl_penalty(current, old, reference)
+    return losses
+
+
+@dataclass
+class _Item:
+    """A completion on its way through the passes."""
+
+    sample: Sample
+    advantage: float
+    old: Tensor | None = None
+    reference: Tensor | None = None
+
+
+class GRPO(OnlineTrainer):
+    config: GRPOConfig
+
+    def __init__(self, config: GRPOConfig, job: OnlineJob) -> None:
+        super().__init__(config, job)
+        self.objective = config.objective
+        self.lr = config.learning_rate(lora=1e-4, full=2e-6)
+        self.setup |= {"lr": self.lr, **asdict(self.objective)}
+
+    def rollout(self) -> list[Group]:
+        groups = super().rollout()
+        if self.objective.dynamic_sampling:
+            for _ in range(self.config.sampling_rounds - 1):
+                if sum(map(_has_signal, groups)) < self.config.prompts_per_step:
+                    groups += super().rollout()
+        return groups
+
+    def update(self, groups: list[Group]) -> dict[str, Any]:
+        objective = self.objective
+        figures: dict[str, Any] = {"groups_with_signal": mean(map(_has_signal, groups))}
+        if not objective.kl_coef:
+            figures["kl"] = self.estimate_kl([group[0] for group in groups])
+        if objective.dynamic_sampling:
+            groups = list(filter(_has_signal, groups))[: self.config.prompts_per_step]
+
+        items = self.with_advantages(groups)
+        updates = [
+            self.train_on([items[index] for index in indices], is_first=number == 0)
+            for number, indices in enumerate(self.minibatches(len(items)))
+        ]
+        means = {name: mean(update[name] for update in updates) for name in ("loss", "grad_norm")}
+        return updates[0] | means | figures
+
+    def with_advantages(self, groups: list[Group]) -> list[_Item]:
+        totals = [
+            math.nan if each.score.total is None else each.score.total for group in groups for each in group
+        ]
+        advantages = group_advantages(
+            torch.tensor(totals, dtype=torch.float64).view(-1, self.config.group_size),
+            divide_by_std=self.objective.divide_by_std,
+            leave_one_out=self.objective.leave_one_out,
+        )
+        return [
+            _Item(sample, advantage)
+            for group, row in zip(groups, advantages.tolist(), strict=True)
+            for sample, advantage in zip(group, row, strict=True)
+            if sample.reply.finished or not self.objective.ignore_unfinished
+        ]
+
+    def train_on(self, items: list[_Item], *, is_first: bool) -> dict[str, float | None]:
+        """One update. The weights are fixed first, so what is skipped or split afterwards changes nothing."""
+        objective, temperature, device = self.objective, self.config.temperature, self.network.device
+        all_lengths = torch.tensor([len(item.sample.reply.tokens) for item in items])
+        weights = loss_weights(all_lengths, objective.loss_average, self.config.max_new_tokens)
+        useful = [index for index, item in enumerate(items) if item.advantage or objective.kl_coef]
+        loss_sum, kl_sum, gap = torch.zeros(3, device=device)
+
+        for batch in self.my_batches([items[index].sample.continuation for index in useful]):
+            indices = [useful[index] for index in batch]
+            members = [items[index] for index in indices]
+            continuations = [item.sample.continuation for item in members]
+            lengths = all_lengths[indices].to(device)
+            sampler = self.sampler_logprobs([item.sample for item in members])
+            # Each pass splits a minibatch in the same way, so its first member can keep the micro-batch's.
+            keeper = members[0]
+            if objective.kl_coef and keeper.reference is None:
+                keeper.reference = self.policy.reference_logprobs(continuations, temperature)
+            current = self.network.logprobs(continuations, temperature)
+            if keeper.old is None:
+                keeper.old = current.detach() if is_first else sampler
+
+            advantages = torch.tensor([item.advantage for item in members], device=device)
+            losses = token_losses(
+                objective, current, keeper.old, sampler, keeper.reference, advantages, lengths
+            )
+            loss = (losses * weights[indices].to(device).repeat_interleave(lengths)).sum()
+            loss.backward()
+
+            loss_sum += loss.detach()
+            gap = gap.maximum((current.detach() - sampler).abs().max())
+            if keeper.reference is not None:
+                kl_sum += k3(current.detach(), keeper.reference).sum()
+
+        losses_by_rank, kls, gaps = zip(
+            *self.cluster.gather((loss_sum.item(), kl_sum.item(), gap.item())), strict=True
+        )
+        return {
+            "loss": sum(losses_by_rank),
+            "grad_norm": self.learner.step(self.lr),
+            "kl": sum(kls) / int(all_lengths.sum()) if items else None,
+            "sampler_gap": max(gaps),
+        }
+
+    def estimate_kl(self, samples: list[Sample]) -> float:
+        """With no penalty the reference need not be run, so the log's KL comes from one sample a group."""
+        total = 0.0
+        for batch in self.my_batches([sample.continuation for sample in samples]):
+            members = [samples[index] for index in batch]
+            reference = self.policy.reference_logprobs(
+                [each.continuation for each in members], self.config.temperature
+            )
+            total += k3(self.sampler_logprobs(members), reference).sum().item()
+        return sum(self.cluster.gather(total)) / sum(len(sample.reply.tokens) for sample in samples)
+
+    def sampler_logprobs(self, samples: list[Sample]) -> Tensor:
+        return torch.tensor(
+            [each for sample in samples for each in sample.sampler_logprobs], device=self.network.device
+        )
+
+
+def _has_signal(group: Group) -> bool:
+    return len({sample.score.total for sample in group} - {None}) > 1

@@ -1,0 +1,159 @@
+"""The settings of every `rlhf` command. Nothing here imports torch, so --help and errors are quick."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from annotated_types import Ge
+
+from classic.runtime.config import Amount, Count, PositiveAmount, PositiveCount, RunConfig, Settings
+from classic.runtime.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Settings):
+    """Print rows as the trainers read them."""
+
+    data: str = ""
+    """A file, a folder with train.* and test.*, or a Hub id (ID, ID:CONFIG, ID:CONFIG@SPLIT)."""
+    columns: tuple[str, ...] = ()
+    """Your own column names, as in: prompt=Frage answer=Loesung."""
+    prompt_suffix: str = ""
+    """Text to add to the end of every prompt, such as how to mark the answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(DataConfig):
+    """The settings of any command that runs a model."""
+
+    raw_text: bool = False
+    """Give the model plain text, without its chat template."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What to compute in. auto is bfloat16 on GPUs that have it, and float32 elsewhere."""
+    threads: Count = 0
+    """CPU threads for each process. 0 shares out the cores."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(ModelConfig):
+    """Print the reward of each row, a line of JSON each."""
+
+    reward: tuple[str, ...] = ()
+    """gsm8k, finished or file.py:function. Several are added up; write a weight as finished=0.2."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(RunConfig, ModelConfig):
+    """The settings of every trainer."""
+
+    model: str = ""
+    """A Hub id, a model folder, an adapter folder or a run folder."""
+    eval_data: str | None = None
+    """Held-out data. Default: the test split of --data, or else a tenth of its prompts."""
+    eval_limit: Count = 200
+    """The most rows to evaluate on. 0 evaluates nothing and holds nothing out."""
+    lr: Amount | None = None
+    """The learning rate. Default: the trainer's own, which is higher for LoRA."""
+    lora_rank: Count = 16
+    """0 trains every weight."""
+    lora_alpha: PositiveCount = 32
+    """LoRA's update is scaled by alpha / rank."""
+    max_grad_norm: PositiveAmount = 1.0
+    """A gradient with a larger norm is scaled down to this."""
+    weight_decay: Amount = 0.0
+    """AdamW's."""
+    adam_eps: PositiveAmount = 1e-8
+    """AdamW's."""
+    micro_batch_tokens: Count = 0
+    """Tokens a forward pass. 0 chooses by memory. It never changes the result."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass: a third more work, for far less memory."""
+
+    def learning_rate(self, *, lora: float, full: float) -> float:
+        return self.lr if self.lr is not None else lora if self.lora_rank else full
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(TrainConfig, ScoreConfig):
+    """The settings of the trainers that learn from their own samples."""
+
+    steps: PositiveCount = 100
+    """Rollouts to train on."""
+    prompts_per_step: PositiveCount = 8
+    """Prompts a rollout, over all processes."""
+    group_size: PositiveCount = 1
+    """Completions a prompt."""
+    max_new_tokens: PositiveCount = 256
+    """A completion is cut off here, or where the model's context ends."""
+    temperature: PositiveAmount = 1.0
+    """For sampling, and for every log-prob."""
+    eval_temperature: Amount = 0.0
+    """For held-out evaluation. 0 takes the likeliest token."""
+    passes: PositiveCount = 1
+    """Passes over each rollout."""
+    minibatches: PositiveCount = 1
+    """Updates a pass."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.minibatches > self.prompts_per_step * self.group_size:
+            raise UserError(f"--minibatches {self.minibatches} is more than the completions in a step.")
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The choices that tell GRPO's variants apart."""
+
+    kl_coef: float = 0.0
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    loss_average: Literal["token", "sequence", "constant"] = "token"
+    divide_by_std: bool = True
+    leave_one_out: bool = False
+    sequence_ratio: bool = False
+    dynamic_sampling: bool = False
+    ignore_unfinished: bool = False
+
+
+VARIANTS = {
+    "grpo": Objective(kl_coef=0.04),
+    "dr-grpo": Objective(loss_average="constant", divide_by_std=False),
+    "dapo": Objective(clip_high=0.28, dynamic_sampling=True, ignore_unfinished=True),
+    "gspo": Objective(clip_low=3e-4, clip_high=4e-4, loss_average="sequence", sequence_ratio=True),
+    "rloo": Objective(kl_coef=0.04, loss_average="constant", divide_by_std=False, leave_one_out=True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(OnlineConfig):
+    """Fine-tune a model with GRPO: sample a group for each prompt, and move towards its better members."""
+
+    group_size: Annotated[int, Ge(2)] = 8
+    """Completions a prompt. They are compared with each other, so there must be at least 2."""
+    variant: Literal["grpo", "dr-grpo", "dapo", "gspo", "rloo"] = "grpo"
+    """Decides whichever of the settings below are left as None."""
+    kl_coef: Amount | None = None
+    """The weight of the KL penalty to the starting model. 0.04 for grpo and rloo, otherwise 0."""
+    clip_low: Amount | None = None
+    """The ratio is clipped below at 1 minus this."""
+    clip_high: Amount | None = None
+    """The ratio is clipped above at 1 plus this."""
+    loss_average: Literal["token", "sequence", "constant"] | None = None
+    """Average over tokens, over completions, or divide by a constant."""
+    divide_by_std: bool | None = None
+    """Divide advantages by their group's standard deviation."""
+    leave_one_out: bool | None = None
+    """Leave each completion out of its own baseline."""
+    sequence_ratio: bool | None = None
+    """Use one importance ratio a completion, and not one a token."""
+    dynamic_sampling: bool | None = None
+    """Sample more prompts, to replace groups whose rewards are all equal."""
+    ignore_unfinished: bool | None = None
+    """Leave completions that were cut off out of the loss."""
+    sampling_rounds: PositiveCount = 4
+    """The most rollouts that dynamic sampling takes for one step."""
+
+    @property
+    def objective(self) -> Objective:
+        preset = VARIANTS[self.variant]
+        given = {name: getattr(self, name) for name in vars(preset)}
+        return replace(preset, **{name: value for name, value in given.items() if value is not None})

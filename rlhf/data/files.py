@@ -1,0 +1,212 @@
+"""Rows from files as people save them. Cells are never reinterpreted: text stays the same text."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+
+from classic.runtime.errors import UserError, first_line
+from rlhf.data.columns import Columns, brief, listing
+
+# Above any model's context, at about a million tokens.
+MAX_ROW_CHARACTERS = 4_000_000
+_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+_CHUNK = 2**20
+_ROWS_ABOVE_HEADER = 30
+_JSON_GAP = re.compile(r"[\s,\ufeff]*")
+
+Rows = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
+
+
+def format_of(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in _READERS else None
+
+
+def read_rows(path: Path, columns: Columns) -> Rows:
+    if (suffix := format_of(path)) is None:
+        raise UserError(f"{path}: the name should end in {', '.join(_READERS)}, with or without .gz.")
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield from _READERS[suffix](file, columns)  # type: ignore[arg-type]
+    except UserError as error:
+        raise UserError(f"{path}, {error}") from None
+    except UnicodeError as error:
+        raise UserError(f"{path} is not text in one encoding ({error}). Save it as UTF-8.") from None
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot read {path} as {suffix}: {first_line(error)}") from None
+
+
+def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    sample = file.read(_CHUNK)
+    while len(sample) > _CHUNK // 2 and (len(sample) % 4 or sample[-1] >= 0x80):
+        sample = sample[:-1]  # to end between two characters
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=10, steps=1).best()
+    file.seek(0)
+    return io.TextIOWrapper(file, match.encoding if match else "utf_8")
+
+
+def _json_rows(file: IO[bytes], columns: Columns) -> Rows:
+    for line, value in _json_values(_as_text(file)):
+        lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
+        if len(lists) == 1 and not any(map(columns.knows, value)) and _holds_rows(lists[0], columns):
+            yield from ((f"row {number}", row) for number, row in enumerate(lists[0], 1))  # {"data": [...]}
+        else:
+            yield f"line {line}", value
+
+
+def _holds_rows(items: list[Any], columns: Columns) -> bool:
+    return bool(items) and isinstance(items[0], dict) and any(map(columns.knows, items[0]))
+
+
+def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Stream the values of JSON Lines, or the items of one JSON array, with the line that each starts on."""
+    decode = json.JSONDecoder(strict=False).raw_decode
+    buffer, at, line = "", 0, 1
+    in_array = False
+    while True:
+        start = _JSON_GAP.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        if buffer.startswith("]" if in_array else "[", at):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = decode(buffer, at)
+        except json.JSONDecodeError as error:
+            cut_short = error.msg.startswith("Unterminated") or "\n" not in buffer[error.pos :]
+            if cut_short and len(buffer) - at > MAX_ROW_CHARACTERS:
+                raise UserError(f"line {line}: {_TOO_LONG}.") from None
+            if cut_short and (more := text.read(_CHUNK)):
+                buffer, at = buffer[at:] + more, 0
+                continue
+            if at < len(buffer):
+                found = brief(buffer[error.pos : error.pos + 30])
+                raise UserError(f"line {line}: this is not valid JSON: {error.msg}, at {found}.") from None
+            if in_array:
+                raise UserError(f"line {line}: the file ends before its JSON array does.") from None
+            return
+        if end - at > MAX_ROW_CHARACTERS:
+            raise UserError(f"line {line}: {_TOO_LONG}.")
+        yield line, value
+        line, at = line + buffer.count("\n", at, end), end
+
+
+def _delimited_rows(file: IO[bytes], columns: Columns) -> Rows:
+    text = _as_text(file)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
+    top = list(islice(lines, _ROWS_ABOVE_HEADER))
+
+    def names_found(delimiter: str) -> tuple[int, int]:
+        """The separator is the one that turns some line into the best header."""
+        splits = ([cell.strip(' "\n') for cell in line.split(delimiter)] for line in top)
+        return max((_header_score(cells, columns) for cells in splits), default=(0, 0))
+
+    delimiter = max(",;\t|", key=names_found)
+    header = next((line for line in top if any(map(columns.knows, line.split(delimiter)))), "")
+    padded = f"{delimiter} " in header  # "a, b, c": the spaces belong to the separator
+    reader = csv.reader(
+        _bounded(chain(top, lines)), delimiter=delimiter, strict=True, skipinitialspace=padded
+    )
+
+    def records() -> Iterator[tuple[str, list[str]]]:
+        line = 1
+        try:
+            for cells in reader:
+                yield f"line {line}", cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            advice = "Put a cell that has a quote in quotes, and double the quotes inside it"
+            raise UserError(
+                f"line {line}: {_TOO_LONG if 'limit' in str(error) else f'{error}. {advice}'}."
+            ) from None
+
+    return _under_header(records(), columns)
+
+
+def _bounded(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) >= MAX_ROW_CHARACTERS - 1:
+            raise UserError(f"line {number}: {_TOO_LONG}.")
+        yield line
+
+
+def _sheet_rows(file: IO[bytes], columns: Columns) -> Rows:
+    import openpyxl
+
+    def has_header(sheet: Any) -> bool:
+        return any(any(map(columns.knows, row)) for row in islice(sheet.values, _ROWS_ABOVE_HEADER))
+
+    sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    for sheet in sheets:
+        sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
+    with_data = list(filter(has_header, sheets)) or sheets[:1]
+    if len(with_data) > 1:
+        titles = listing(sheet.title for sheet in with_data)
+        raise UserError(f"sheets {titles}: each holds data. Save the one that you want as its own file.")
+    records = (
+        (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
+        for number, cells in enumerate(with_data[0].values, 1)
+    )
+    return _under_header(records, columns)
+
+
+def _header_score(cells: Sequence[str], columns: Columns) -> tuple[int, int]:
+    known = sum(map(columns.knows, cells))
+    return known, len(cells) if known else 0
+
+
+def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) -> Rows:
+    """Find the header below any titles, and pair the cells of later rows with its names."""
+    filled = ((place, cells) for place, cells in records if any(map(str.strip, cells)))
+    if not (top := list(islice(filled, _ROWS_ABOVE_HEADER))):
+        return
+    known = [_header_score(cells, columns)[0] for _, cells in top]
+    header_place, header = top[at := known.index(max(known))]
+    # A header that we know only in part may lie above a row whose cells happen to be names that we know.
+    if known[at] < 2 and sum(map(bool, top[0][1])) >= max(2, sum(map(bool, header))):
+        header_place, header = top[at := 0]
+    names = [name.strip() for name in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{header_place}: two columns are named {repeated[0]!r}. Rename or remove one.")
+    named = max(index for index, name in enumerate(names) if name) + 1
+    for place, cells in chain(top[at + 1 :], filled):
+        if any(map(str.strip, cells[named:])):
+            raise UserError(
+                f"{place}: this row has more cells than the header on {header_place} has names "
+                f"({listing(names[:named])}). Put quotes around a cell that holds the separator."
+            )
+        if cells != header:  # files joined end to end repeat it
+            yield (
+                place,
+                {name: cell for name, cell in zip(names, chain(cells, [""] * named), strict=False) if name},
+            )
+
+
+def _parquet_rows(file: IO[bytes], _: Columns) -> Rows:
+    from pyarrow import parquet
+
+    batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
+    rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+_READERS = {
+    ".jsonl": _json_rows,
+    ".ndjson": _json_rows,
+    ".json": _json_rows,
+    ".csv": _delimited_rows,
+    ".tsv": _delimited_rows,
+    ".xlsx": _sheet_rows,
+    ".parquet": _parquet_rows,
+}

@@ -1,0 +1,1 @@
+"""Stock Hugging Face models, run on packs of tokens with shared prefixes and no padding."""

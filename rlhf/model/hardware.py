@@ -1,0 +1,54 @@
+"""Choices that follow from the machine: the dtype, and how much fits in memory at once.
+
+They rest on total memory, never on what is free, so that a run repeats exactly.
+"""
+
+import os
+
+import psutil
+import torch
+
+from rlhf.model.layers import linear_layers, weight_and_bias
+from rlhf.model.network import Network
+
+_GB = 2**30
+
+
+def choose_dtype(requested: str, device: torch.device) -> torch.dtype:
+    """bf16 on GPUs that have it. fp32 elsewhere, where the sampler and the trainer then agree exactly."""
+    if requested != "auto":
+        return getattr(torch, requested)
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def spare_bytes(network: Network) -> int:
+    """This process's memory, less weights, gradients, Adam's moments and a reference or inference copy."""
+    if network.device.type == "cuda":
+        total = torch.cuda.get_device_properties(network.device).total_memory
+    else:
+        total = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    held = sum(each.nbytes * (6 if each.requires_grad else 2) for each in network.model.parameters())
+    return max(total - held, _GB)
+
+
+def micro_batch_budget(network: Network, longest: int, *, checkpointing: bool = False) -> int:
+    """Tokens a micro-batch, where the longest sequence has `longest`."""
+    config = network.model.config.get_text_config()
+    layers = linear_layers(network.model.base_model)
+    # What is kept for the backward pass is close to 1.3 times the products' inputs and outputs.
+    floats = 1.3 * sum(sum(weight_and_bias(layer)[0].shape) for layer in layers)
+    if checkpointing:
+        floats = floats / config.num_hidden_layers + config.num_hidden_layers * config.hidden_size
+    per_token = floats * (4 if network.dtype == torch.float32 else 3)
+    if not network.packed:
+        per_token += 16 * config.vocab_size
+    # Past these sizes products get no faster, but long prompts need room for several continuations.
+    enough = 16384 if network.device.type == "cuda" else 1024
+    return max(1, min(max(enough, 2 * longest), int(spare_bytes(network) / 2 / per_token)))
+
+
+def kv_budget(network: Network) -> int:
+    """Bytes for the keys and values of a rollout."""
+    half = spare_bytes(network) // 2
+    return half if network.device.type == "cuda" else min(half, 3 * _GB // 2)

@@ -1,0 +1,108 @@
+"""Log-probs from hidden states, without ever holding the [N, V] logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from classic.runtime.matmul import product
+from rlhf.model.attention import soft_cap
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's output layer, with what its family does to the logits afterwards."""
+
+    projection: nn.Linear
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Head":
+        config = model.config.get_text_config()
+        cohere = getattr(config, "logit_scale", None) or 1.0
+        granite = getattr(config, "logits_scaling", None) or 1.0
+        gemma = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), cohere / granite, gemma)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, H] → [N, V] in fp32."""
+        return self.adjust(self.projection(hidden))
+
+    def adjust(self, projected: Tensor) -> Tensor:
+        logits = projected.float()
+        return soft_cap(logits if self.scale == 1 else logits * self.scale, self.softcap)
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """log softmax(logits / temperature) at `targets`. [N, H], [N] → [N]."""
+        weight, bias, device = self.projection.weight, self.projection.bias, hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        bias = None if bias is None else bias.to(dtype)
+        return _ChunkedLogprobs.apply(hidden.to(dtype), weight.to(dtype), bias, targets, self, temperature)
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Works through the vocabulary a slice at a time, and recomputes each slice in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: Head,
+        temperature: float,
+    ) -> Tensor:
+        chosen = torch.zeros_like(targets, dtype=torch.float32)
+        normalisers = []
+        for _, logits, column, inside in _chunks(hidden, weight, bias, targets, head):
+            logits /= temperature
+            chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
+            peak = logits.amax(1, keepdim=True)
+            normalisers.append(logits.sub_(peak).exp_().sum(1, keepdim=True).log_() + peak)
+        normaliser = torch.cat(normalisers, 1).logsumexp(1)
+        ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
+        ctx.head, ctx.temperature = head, temperature
+        return chosen - normaliser
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normaliser = ctx.saved_tensors
+        head, temperature = ctx.head, ctx.temperature
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        factor = grad[:, None] * (-head.scale / temperature)
+        for words, logits, column, inside in _chunks(hidden, weight, bias, targets, head):
+            slope = factor if head.softcap is None else factor * (1 - (logits / head.softcap).square())
+            # ∂ log p / ∂ logits = one-hot − softmax
+            probabilities = logits.div_(temperature).sub_(normaliser[:, None]).exp_()
+            grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(slope)
+            grad_logits = grad_logits.to(weight.dtype)
+            grad_hidden += product(grad_logits, weight[words].T)
+            if grad_weight is not None:
+                grad_weight[words] = product(hidden.T, grad_logits.T).T
+            if grad_bias is not None:
+                grad_bias[words] = grad_logits.sum(0)
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+
+
+def chunk_width(hidden: Tensor) -> int:
+    """Words a chunk: enough logits to fit a CPU's cache, or to keep a GPU busy."""
+    return max(256, (2**21 if hidden.is_cpu else 2**27) // len(hidden) // 256 * 256)
+
+
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Each slice of the vocabulary, its logits, each target's column, and whether the target is in it."""
+    width = chunk_width(hidden)
+    for start in range(0, len(weight), width):
+        words = slice(start, start + width)
+        logits = head.adjust(product(hidden, weight[words], None if bias is None else bias[words]))
+        column = (targets - start).clamp(0, logits.shape[1] - 1)
+        yield words, logits, column[:, None], column == targets - start

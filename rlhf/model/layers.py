@@ -1,0 +1,80 @@
+"""Faster or leaner `forward`s for a stock model's layers. Weights, names and classes stay as they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from classic.runtime.matmul import frozen_linear, linear
+
+ADAPTER = "default"
+
+
+def linear_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost layers that are plain matrix products. A subclass may do more, and is left alone."""
+    for child in model.children():
+        if type(child) in (nn.Linear, Conv1D, LoraLinear):
+            yield child
+        else:
+            yield from linear_layers(child)
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """The [out, in] weight, whichever way round the layer stores it, without any adapter."""
+    base = layer.base_layer if isinstance(layer, LoraLinear) else layer
+    return (base.weight.T if isinstance(base, Conv1D) else base.weight), base.bias  # type: ignore[return-value]
+
+
+def use_fast_products(model: nn.Module) -> None:
+    for layer in linear_layers(model):
+        layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    output = linear(rows, *weight_and_bias(layer))
+    if isinstance(layer, LoraLinear) and not layer.disable_adapters:
+        # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
+        down, up = _adapter(layer)
+        output.addmm_(linear(rows, down), up.T.to(output.dtype))
+    return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+def _adapter(layer: LoraLinear) -> tuple[Tensor, Tensor]:
+    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
+
+
+@contextmanager
+def frozen(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Run on inference copies of the weights: LoRA merged, cast and laid out once, then freed.
+
+    The weights being trained are never merged into, so no rounding builds up over the steps.
+    """
+    layers = list(linear_layers(model))
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                weight, bias = weight_and_bias(layer)
+                if isinstance(layer, LoraLinear) and not layer.disable_adapters:
+                    down, up = _adapter(layer)
+                    weight = torch.addmm(weight.to(up.dtype), up, down)
+                layer.forward = frozen_linear(weight.to(dtype), None if bias is None else bias.to(dtype))
+        yield
+    finally:
+        use_fast_products(model)
+
+
+def checkpoint_activations(model: nn.Module) -> None:
+    """Recompute each block in the backward pass.
+
+    transformers' own switch works only in training mode, which would turn dropout on.
+    """
+    for block in model.modules():
+        if isinstance(block, GradientCheckpointingLayer):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)

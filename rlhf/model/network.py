@@ -1,0 +1,95 @@
+"""A transformers model behind one interface, on the packed path or on the stock one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PretrainedConfig, PreTrainedModel
+
+from rlhf.group import Continuation
+from rlhf.model.attention import Layout
+from rlhf.model.head import Head
+from rlhf.model.packing import inputs_of, pack, predicting_places
+
+
+def context_length(config: PretrainedConfig) -> int:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the frequencies change, so a token's log-prob would depend on its batch.
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or 2**20
+
+
+@dataclass
+class Network:
+    """The model always stays in evaluation mode, so no dropout of any kind enters a ratio."""
+
+    model: PreTrainedModel
+    dtype: torch.dtype
+    """What products are computed in. Trainable weights are fp32 regardless."""
+    packed: bool = False
+    kv_bytes_per_token: int = 0
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @cached_property
+    def head(self) -> Head:
+        return Head.of(self.model)
+
+    @cached_property
+    def context_length(self) -> int:
+        return context_length(self.model.config)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def run(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """The last hidden states of a flat row of tokens. [tokens] → [tokens, H]."""
+        output = self.model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        return output.last_hidden_state.squeeze(0)
+
+    def states(self, continuations: Sequence[Continuation]) -> Tensor:
+        """The hidden state that predicts each scored token. → [N, H]."""
+        with self.autocast():
+            if not self.packed:
+                return self._padded(self.model.base_model, "last_hidden_state", continuations)
+            layout = pack([inputs_of(each) for each in continuations], self.device)
+            places = [
+                path[predicting_places(each)] for each, path in zip(continuations, layout.paths, strict=True)
+            ]
+            return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
+
+    def logprobs(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Tensor:
+        """The log-prob of each scored token, continuation after continuation. → [N] in fp32."""
+        scored = [each.tokens[place] for each in continuations for place in each.scored_places]
+        targets = torch.tensor(scored, device=self.device)
+        with self.autocast():
+            if self.packed:
+                return self.head.logprobs(self.states(continuations), targets, temperature)
+            logits = self._padded(self.model, "logits", continuations).float() / temperature
+            return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+    def _padded(self, model: PreTrainedModel, output: str, continuations: Sequence[Continuation]) -> Tensor:
+        """The stock path. Padding goes on the right, where no causal model of any kind can see it."""
+        rows = [torch.tensor(inputs_of(each)) for each in continuations]
+        tokens = pad_sequence(rows, batch_first=True).to(self.device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
+        outputs = model(input_ids=tokens, attention_mask=mask, use_cache=False)[output]
+        places = [
+            row * tokens.shape[1] + place
+            for row, each in enumerate(continuations)
+            for place in predicting_places(each)
+        ]
+        return outputs.flatten(0, 1)[places]

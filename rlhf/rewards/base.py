@@ -1,0 +1,50 @@
+"""What a reward is given, and what every reward has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rlhf.data.example import Example
+from rlhf.group import Tokens
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A completion to be scored. One that was read from a file has no tokens, and counts as finished."""
+
+    example: Example
+    text: str
+    tokens: Tokens = field(default_factory=list)
+    finished: bool = True
+
+
+@dataclass
+class TrainerState:
+    """The part of TRL's `trainer_state` that reward functions use."""
+
+    global_step: int = 0
+    max_steps: int = 0
+
+
+class Reward(ABC):
+    name: str
+
+    @abstractmethod
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+        """A finite score for each reply, or None where this reward does not apply to it."""
+
+    def check(self, example: Example) -> None:  # noqa: B027
+        """Refuse a row that could never be scored, before any model loads."""
+
+    def measures(self, reply: Reply) -> dict[str, float]:
+        """Figures for held-out evaluation, such as accuracy."""
+        return {}
+
+
+class Finished(Reward):
+    """1 for a completion that ends by itself, and 0 for one that is cut off."""
+
+    name = "finished"
+
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+        return [float(reply.finished) for reply in replies]

@@ -1,0 +1,146 @@
+"""Reward functions in TRL's convention, with every way that one can go wrong turned into a clear error."""
+
+import asyncio
+import copy
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from classic.runtime.errors import UserError
+from rlhf.data.columns import brief, listing
+from rlhf.data.example import Example
+from rlhf.rewards.base import Reply, Reward, TrainerState
+
+RewardFunction = Callable[..., Any]
+_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class FunctionReward(Reward):
+    """Calls `function(prompts=..., completions=..., completion_ids=..., **one list a column)`."""
+
+    def __init__(self, function: RewardFunction) -> None:
+        self.function = function
+        named = getattr(function, "func", function)  # a functools.partial has no name of its own
+        self.name = getattr(named, "__name__", type(named).__name__)
+        self.logged: dict[str, float] = {}
+        parameters = inspect.signature(function).parameters.values()
+        by_name = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.accepted = None if takes_any else {each.name for each in by_name}
+        self.required = {each.name for each in by_name if each.default is each.empty}.difference(_SUPPLIED)
+        self.columns: dict[str, None] = {}  # every column seen, since rows may differ in which they have
+
+    def check(self, example: Example) -> None:
+        self.columns.update(dict.fromkeys(example.columns))
+
+    def check_columns(self) -> None:
+        if absent := self.required - self.columns.keys():
+            raise UserError(
+                f"The reward function {self.name} takes {listing(sorted(absent))}, but it can be given only "
+                f"prompts, completions, completion_ids and the data's other columns: {listing(self.columns)}."
+            )
+
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+        try:
+            scores = self._call(replies, state)
+        except Exception as error:
+            culprit = next((reply for reply in replies if self._fails_alone(reply, state)), None)
+            where = culprit.example.place if culprit else f"the batch from {replies[0].example.place}"
+            raise UserError(
+                f"The reward function {self.name} failed on {where}: {_describe(error)}"
+            ) from error
+
+        scores = scores.tolist() if hasattr(scores, "tolist") else scores
+        if not isinstance(scores, list | tuple) or len(scores) != len(replies):
+            got = f"a list of {len(scores)}" if isinstance(scores, list | tuple) else brief(scores)
+            raise UserError(
+                f"The reward function {self.name} returned {got} for the {len(replies)} completions from "
+                f"{replies[0].example.place} on. It should return a list with a number or None for each."
+            )
+        return [self._checked(score, reply) for score, reply in zip(scores, replies, strict=True)]
+
+    def _call(self, replies: Sequence[Reply], state: TrainerState) -> Any:
+        examples = [reply.example for reply in replies]
+        columns = {name: [example.columns.get(name) for example in examples] for name in self.columns}
+        completions = [
+            [{"role": "assistant", "content": reply.text}] if reply.example.conversational else reply.text
+            for reply in replies
+        ]
+        arguments: dict[str, Any] = columns | {
+            "prompts": [copy.deepcopy(example.given_prompt) for example in examples],
+            "completions": completions,
+            "completion_ids": [list(reply.tokens) for reply in replies],
+            "trainer_state": state,
+            "log_metric": lambda name, value: self.logged.update({name: float(value)}),
+            "log_extra": lambda column, values: None,  # it fills TRL's table of completions, which we lack
+        }
+        if self.accepted is not None:
+            arguments = {name: value for name, value in arguments.items() if name in self.accepted}
+        result = self.function(**arguments)
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
+                return thread.submit(_event_loop().run_until_complete, result).result()
+        return result
+
+    def _fails_alone(self, reply: Reply, state: TrainerState) -> bool:
+        try:
+            self._call([reply], state)
+        except Exception:
+            return True
+        return False
+
+    def _checked(self, score: Any, reply: Reply) -> float | None:
+        if score is None:
+            return None
+        if hasattr(score, "__float__") and getattr(score, "ndim", 0) == 0 and math.isfinite(score):
+            return float(score)
+        raise UserError(
+            f"The reward function {self.name} returned {brief(score)} for {reply.example.place}. "
+            "A reward should be a finite number, or None to leave the completion out."
+        )
+
+
+def load_function(spec: str) -> RewardFunction:
+    """`file.py:function`."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"--reward {spec}: there is no file {file}.")
+    module = _import_file(path, path.stat().st_mtime_ns)
+    if not callable(function := getattr(module, name, None)):
+        defined = (key for key, each in vars(module).items() if inspect.isfunction(each))
+        raise UserError(f"--reward {spec}: {file} has no function {name!r}. It has: {listing(defined)}.")
+    return function
+
+
+@cache
+def _import_file(path: Path, version: int) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"reward_file_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"The reward file {path} does not load: {_describe(error)}") from error
+    return module
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since an async client stays bound to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
+def _describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return f"{type(error).__name__}: {str(error)[:300]}{where}"

@@ -1,0 +1,1 @@
+"""Sampling from the model being trained, in the same process."""

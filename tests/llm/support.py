@@ -1,0 +1,63 @@
+import copy
+import zlib
+
+import torch
+
+import rlhf
+from benchmarks.tiny import tiny_model, tiny_tokenizer
+from rlhf.algorithms.grpo import GRPO
+from rlhf.algorithms.online import OnlineJob
+from rlhf.learner import Cluster
+from rlhf.model.training import prepare
+
+CPU = torch.device("cpu")
+PROMPTS = [{"prompt": f"Count to {number} " + "!" * (number % 7)} for number in range(20)]
+SMALL = {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 9, "eval_limit": 0, "lr": 1e-2, "steps": 2}
+
+
+def varying(completion_ids, **_):
+    return [zlib.crc32(str(tokens).encode()) / 2**32 for tokens in completion_ids]
+
+
+def network_of(model, dtype=torch.float32):
+    return prepare(copy.deepcopy(model), CPU, dtype)
+
+
+def talkative_model(family="llama", **changes):
+    """A tenth of its vocabulary stops, so that completions differ in length."""
+    model = tiny_model(family, **changes)
+    model.generation_config.eos_token_id = [2, *range(40, 49)]
+    return model
+
+
+def objects(model=None, reward=varying, data=PROMPTS, tokenizer=None):
+    model = talkative_model() if model is None else model
+    return {"model": model, "tokenizer": tokenizer or tiny_tokenizer(), "data": data, "reward": reward}
+
+
+def run_grpo(given=None, **settings):
+    return rlhf.grpo(rlhf.GRPOConfig(**SMALL | settings), **given or objects())
+
+
+def grpo_trainer(given=None, **settings):
+    config = rlhf.GRPOConfig(**SMALL | settings)
+    return GRPO(config, OnlineJob.load(config, Cluster(config), **given or objects()))
+
+
+def watch_gradients(trainer):
+    """A list that receives each update's gradient, by weight name, just before clipping."""
+    seen, step = [], trainer.learner.step
+
+    def watched(lr):
+        weights = trainer.learner.weights.items()
+        seen.append({name: torch.zeros_like(w) if w.grad is None else w.grad.clone() for name, w in weights})
+        return step(lr)
+
+    trainer.learner.step = watched
+    return seen
+
+
+def save_model(folder, model=None, tokenizer=None):
+    (talkative_model() if model is None else model).save_pretrained(folder)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    return str(folder)
