@@ -3,9 +3,10 @@
 import string
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+from classic.runtime.seeding import seeded
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 VOCABULARY = [*SPECIAL, *string.digits, *string.ascii_letters, *string.punctuation, " ", "\n"]
@@ -54,8 +55,7 @@ def tiny_model(family: str = "llama", seed: int = 0, **changes: Any) -> PreTrain
     config = AutoConfig.for_model(
         family, **shape | (FAST_FAMILIES | STOCK_FAMILIES).get(family, {}) | changes
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from classic.runtime.cli import dispatch, parse_flags
+from classic.runtime.cli import dispatch, named_positionals, parse_flags
 from rlhf import api
 from rlhf.config import DataConfig, GRPOConfig, ScoreConfig
 
@@ -16,8 +16,7 @@ def grpo(args: list[str]) -> None:
 
 def data(args: list[str]) -> None:
     """print rows as the trainers read them"""
-    flags = ["--data", *args] if args and not args[0].startswith("-") else args
-    _print_lines(api.read_data(parse_flags(DataConfig, flags, prog="rlhf data")))
+    _print_lines(api.read_data(parse_flags(DataConfig, named_positionals("--data", args), prog="rlhf data")))
 
 
 def score(args: list[str]) -> None:

@@ -14,7 +14,7 @@ from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.ranks import Ranks
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig, TrainConfig
-from rlhf.model.hardware import choose_dtype
+from rlhf.model.hardware import choose_dtype, keep_freed_memory
 
 T = TypeVar("T")
 
@@ -42,6 +42,8 @@ class Cluster(Ranks):
             )
         if threads := config.threads or self._threads_withheld():
             torch.set_num_threads(threads)
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     def _threads_withheld(self) -> int:
         """`accelerate launch` leaves a CPU run one thread, unless told otherwise. Take this process's share."""
@@ -90,16 +92,15 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             self.weights.values(), eps=config.adam_eps, weight_decay=config.weight_decay, fused=True
         )
+        # Never None: skipped work has a gradient of zero, and Adam's moments move on as they would have.
+        self.gradients = [torch.zeros_like(weight) for weight in self.weights.values()]
+        for weight, gradient in zip(self.weights.values(), self.gradients, strict=True):
+            weight.grad = gradient
         self.bad_steps = 0
 
     def step(self, lr: float) -> float:
         """Update the weights, unless the gradient is not finite. Returns its norm before clipping."""
-        gradients = []
-        for weight in self.weights.values():
-            # Skipped work has a gradient of zero, and Adam's moments move on as they would have.
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            gradients.append(weight.grad)
-        self.cluster.add_up(gradients)
+        self.cluster.add_up(self.gradients)
         norm = nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm)
         if norm.isfinite():
             self.bad_steps = 0
@@ -108,7 +109,7 @@ class Learner:
         else:
             self.bad_steps += 1
             say("The gradient is not finite, so this update is skipped.")
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=False)
         if self.bad_steps == _MAX_BAD_STEPS:
             raise RunStopped(f"{_MAX_BAD_STEPS} gradients in a row were not finite. Lower --lr.")
         return float(norm)

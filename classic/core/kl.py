@@ -46,3 +46,9 @@ class KLController:
         """β ← β (1 + gain × clip(KL / target − 1, −0.2, 0.2))."""
         if self.target is not None:
             self.coef *= 1 + self.gain * min(max(kl / self.target - 1, -0.2), 0.2)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"coef": self.coef}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.coef = state["coef"]

@@ -12,6 +12,11 @@ def bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
+def surrogate(log_ratio: Tensor, advantages: Tensor) -> Tensor:
+    """−wA, the importance-weighted advantage. It needs a trust region around it. Tensors are [...]."""
+    return -bounded(log_ratio).exp() * advantages
+
+
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
     """−min(wA, clip(w, 1 − ε_low, 1 + ε_high) A) (Schulman et al. 2017). Tensors are [...]."""
     ratio = bounded(log_ratio).exp()

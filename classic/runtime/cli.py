@@ -36,6 +36,11 @@ def parse_flags(
     )
 
 
+def named_positionals(flag: str, args: list[str]) -> list[str]:
+    """Let the first arguments stand for a flag's values, as in `classic eval RUN`."""
+    return [flag, *args] if args and not args[0].startswith("-") else args
+
+
 def _merge_repeats(args: list[str]) -> list[str]:
     """Read `--reward a --reward b` as `--reward a b`; the parser alone would drop `a` without a word."""
     merged: list[str] = []

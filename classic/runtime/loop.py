@@ -152,7 +152,7 @@ class _Loop:
                 show(trainer.step, {name: figures.get(name) for name in trainer.shown})
 
                 if config.save_every:
-                    due = _passed(config.save_every, previous, trainer.step)
+                    due = times_passed(config.save_every, previous, trainer.step) > 0
                 else:
                     due = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
                 votes = self.ranks.gather((due, max(signals, default=0)))
@@ -168,7 +168,7 @@ class _Loop:
         trainer, previous, began = self.trainer, self.trainer.step, time.perf_counter()
         outcome = trainer.advance()
         figures = {"step": trainer.step, "seconds": time.perf_counter() - began, **outcome.figures}
-        if self.config.eval_every and _passed(self.config.eval_every, previous, trainer.step):
+        if self.config.eval_every and times_passed(self.config.eval_every, previous, trainer.step):
             figures |= {f"eval_{name}": value for name, value in trainer.evaluate().figures.items()}
         if self.folder:
             self.folder.append("samples.jsonl", ({"step": trainer.step, **row} for row in outcome.rows))
@@ -197,8 +197,9 @@ class _Loop:
         return evaluation.figures
 
 
-def _passed(interval: int, previous: int, step: int) -> bool:
-    return step // interval > previous // interval
+def times_passed(interval: int, previous: int, step: int) -> int:
+    """How many multiples of `interval` lie after `previous`, up to and including `step`."""
+    return step // interval - previous // interval
 
 
 @contextmanager

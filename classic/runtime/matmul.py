@@ -16,8 +16,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
     "AVX2",
     "AVX512",
 )
-# Below this many multiplications, oneDNN's cost per call outweighs its speed.
-_SMALLEST_ONEDNN_PRODUCT = 2**21
+# Below these sizes, oneDNN's cost per call outweighs its speed.
+_FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,7 +44,8 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        inputs.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT
+        weight.numel() >= _FEWEST_WEIGHTS
+        and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
         and _HAS_ONEDNN
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32

@@ -1,14 +1,13 @@
 """Get a loaded model ready to run and to train, in full or with LoRA, and write it out again."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GenerationConfig, PreTrainedModel
 
+from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
 from rlhf.config import TrainConfig
 from rlhf.model.layers import checkpoint_activations, linear_layers, use_fast_products
@@ -52,14 +51,6 @@ def make_trainable(network: Network, config: TrainConfig) -> PeftModel | None:
     if config.activation_checkpointing:
         checkpoint_activations(model)
     return adapted
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Make new weights depend on the seed alone, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def export_model(network: Network, adapted: PeftModel | None, folder: Path) -> None:

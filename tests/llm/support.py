@@ -49,8 +49,7 @@ def watch_gradients(trainer):
     seen, step = [], trainer.learner.step
 
     def watched(lr):
-        weights = trainer.learner.weights.items()
-        seen.append({name: torch.zeros_like(w) if w.grad is None else w.grad.clone() for name, w in weights})
+        seen.append({name: weight.grad.clone() for name, weight in trainer.learner.weights.items()})
         return step(lr)
 
     trainer.learner.step = watched

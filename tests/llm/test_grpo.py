@@ -56,7 +56,7 @@ def test_every_family_trains_and_exports_what_was_trained(family, lora_rank):
 
 
 def test_lora_gradients_equal_pefts_own():
-    wide = {"hidden_size": 256, "intermediate_size": 2048, "initializer_range": 0.02}  # for the fast products
+    wide = {"hidden_size": 256, "intermediate_size": 4096, "initializer_range": 0.02}  # for the fast products
     trainer = grpo_trainer(objects(talkative_model(**wide)), lora_rank=4)
     trainer.advance()
     stock = peft.get_peft_model(
@@ -194,7 +194,7 @@ def test_a_step_that_is_not_finite_never_reaches_the_weights():
 
     def bad_step():
         weight = next(iter(learner.weights.values()))
-        weight.grad = torch.full_like(weight, torch.inf)
+        weight.grad.fill_(torch.inf)
         return learner.step(1.0)
 
     assert not math.isfinite(bad_step())
@@ -212,7 +212,7 @@ def test_small_updates_to_a_bf16_model_are_not_rounded_away(by_path, dtype):
     trainer = grpo_trainer(objects(save_model("bf16", model) if by_path else model), lora_rank=0, dtype=dtype)
     weight = trainer.network.model.model.norm.weight
     for _ in range(100):
-        weight.grad = torch.full_like(weight, 0.1)
+        weight.grad.fill_(0.1)
         trainer.learner.step(1e-6)
     assert weight[0].item() == pytest.approx(0.9999, abs=3e-6)
 

@@ -44,7 +44,7 @@ def test_values_and_gradients_equal_separate_stock_passes(family):
 
 
 def test_a_model_wide_enough_for_the_fast_products_equals_stock():
-    stock = tiny_model("gpt2", hidden_size=128, initializer_range=0.05)
+    stock = tiny_model("gpt2", hidden_size=256, initializer_range=0.02)
     network = network_of(stock)
     stock_logprobs(stock, CONTINUATIONS).mean().backward()
     network.logprobs(CONTINUATIONS).mean().backward()

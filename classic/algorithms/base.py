@@ -1,0 +1,83 @@
+"""What the loops need from an algorithm, and the few things that all algorithms have."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classic.batch import Batch
+from classic.config import Config
+from classic.envs.task import Task
+from classic.networks import MLP
+from classic.policy import Policy, Rule
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+Figures = dict[str, Any]
+"""Numbers or tensors. They are read only when logged, which keeps the update free of host reads."""
+
+
+class Algorithm(ABC, Generic[ConfigT]):
+    serves: ClassVar[Literal["any", "discrete", "continuous"]] = "any"
+    improves_policy: ClassVar[bool] = True
+    horizon: int | None = 1
+    """For the on-policy loop: steps between updates, or None for one whole episode in each environment."""
+    group_size = 1
+    """Whole episodes that share a start."""
+    policy: Policy
+
+    def __init__(self, config: ConfigT, task: Task) -> None:
+        self.config, self.task = config, task
+        self.device = torch.device(config.device)
+        self.generator = torch.Generator(self.device).manual_seed(config.seed)
+        self.random = np.random.default_rng(config.seed)
+        self.progress = 0.0
+        self.updates = 0
+        self.build()
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the networks and optimisers, and call `set_policy`."""
+
+    @abstractmethod
+    def explore(self, observations: Tensor) -> Tensor:
+        """The actions to take in training. [E, O] → [E] or [E, A]."""
+
+    @abstractmethod
+    def update(self, batch: Batch) -> Figures:
+        """Learn from a rollout, or from a batch out of replay."""
+
+    def after_steps(self, previous: int, step: int) -> None:  # noqa: B027
+        """For the off-policy loop: the count of transitions has gone from `previous` to `step`."""
+
+    def set_policy(self, body: MLP, rule: Rule | None = None) -> None:
+        rule = rule or ("mean" if self.task.actions.continuous else "argmax")
+        self.policy = Policy(self.task, body, rule, normalise=self.config.normalise_observations)
+
+    def act(self, features: np.ndarray) -> np.ndarray:
+        return self.explore(self.policy.inputs(features)).cpu().numpy()
+
+    def annealed(self, lr: float) -> float:
+        return lr * max(1 - self.progress, 0.0) if self.config.anneal_lr else lr
+
+    @property
+    def lr(self) -> float:
+        return self.annealed(self.config.lr)
+
+    def export(self, folder: Path) -> None:
+        self.policy.save(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every attribute that has a state of its own, so that no algorithm can forget one."""
+        parts = {name: part.state_dict() for name, part in vars(self).items() if hasattr(part, "state_dict")}
+        randomness = {"generator": self.generator.get_state(), "random": self.random.bit_generator.state}
+        return {"parts": parts, "updates": self.updates, **randomness}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in state["parts"].items():
+            getattr(self, name).load_state_dict(part)
+        self.updates = state["updates"]
+        self.generator.set_state(state["generator"])
+        self.random.bit_generator.state = state["random"]

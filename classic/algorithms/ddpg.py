@@ -1,0 +1,54 @@
+"""DDPG (Lillicrap et al. 2016): the critic's target is r + γ Q(x′, π(x′)), and the actor climbs Q(x, π(x))."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from classic.actors import Critics
+from classic.algorithms.base import Algorithm, Figures
+from classic.batch import Batch
+from classic.core.returns import td_target
+from classic.distributions import normal_like
+from classic.networks import MLP, flatten_weights, frozen_copy
+from classic.optimiser import Adam
+
+
+class DDPG(Algorithm[Any]):
+    serves = "continuous"
+    critic_count = 1
+
+    def build(self) -> None:
+        config, task = self.config, self.task
+        self.actor = MLP([task.observations.size, *config.hidden, task.actions.size], "relu").to(self.device)
+        self.target_actor = frozen_copy(self.actor)
+        self.flat_target = flatten_weights(self.target_actor)
+        self.optimiser = Adam(self.actor, max_grad_norm=config.max_grad_norm)
+        self.critics = Critics(self.critic_count, task, config.hidden, self.device, config.max_grad_norm)
+        self.set_policy(self.actor, "tanh")
+
+    def explore(self, observations: Tensor) -> Tensor:
+        actions = self.actor(observations).tanh()
+        return actions.add_(normal_like(actions, self.generator), alpha=self.config.noise).clamp_(-1, 1)
+
+    def target_actions(self, next_observations: Tensor) -> Tensor:
+        return self.target_actor(next_observations).tanh()
+
+    def update(self, batch: Batch) -> Figures:
+        return self.update_critics(batch) | self.update_actor(batch)
+
+    def update_critics(self, batch: Batch) -> Figures:
+        with torch.no_grad():
+            next_actions = self.target_actions(batch.next_observations)
+            next_values = self.critics.target_value(batch.next_observations, next_actions)
+        targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
+        return self.critics.fit(batch.observations, batch.actions, targets, self.lr)
+
+    def update_actor(self, batch: Batch) -> Figures:
+        value = self.critics.value(
+            batch.observations, self.actor(batch.observations).tanh(), first_only=True
+        ).mean()
+        self.optimiser.minimise(-value, self.lr)
+        self.critics.move_targets(self.config.tau)
+        self.flat_target.lerp_(self.optimiser.flat, self.config.tau)
+        return {"value": value}

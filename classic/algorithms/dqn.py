@@ -1,0 +1,47 @@
+"""DQN (Mnih et al. 2015): Q-learning from replay, with targets from a copy that changes only now and then."""
+
+import torch
+from torch import Tensor
+
+from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.shared import epsilon_greedy
+from classic.batch import Batch
+from classic.config import DQNConfig
+from classic.core.returns import td_target
+from classic.core.value import value_loss
+from classic.networks import MLP, flatten_weights, frozen_copy
+from classic.optimiser import Adam
+from classic.runtime.loop import times_passed
+
+
+class DQN(Algorithm[DQNConfig]):
+    serves = "discrete"
+
+    def build(self) -> None:
+        sizes = [self.task.observations.size, *self.config.hidden, self.task.actions.size]
+        self.online = MLP(sizes, "relu").to(self.device)
+        self.target = frozen_copy(self.online)
+        self.flat_target = flatten_weights(self.target)
+        self.optimiser = Adam(self.online, max_grad_norm=self.config.max_grad_norm)
+        self.set_policy(self.online)
+
+    def explore(self, observations: Tensor) -> Tensor:
+        return epsilon_greedy(self.online(observations), self.config.epsilon(self.progress), self.random)
+
+    def after_steps(self, previous: int, step: int) -> None:
+        if times_passed(self.config.sync_every, previous, step):
+            self.sync_target()
+
+    def sync_target(self) -> None:
+        self.flat_target.copy_(self.optimiser.flat)
+
+    def next_values(self, next_observations: Tensor) -> Tensor:
+        return self.target(next_observations).amax(1)
+
+    def update(self, batch: Batch) -> Figures:
+        with torch.no_grad():
+            next_values = self.next_values(batch.next_observations)
+        targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
+        values = self.online(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
+        loss = value_loss(values, targets).mean()
+        return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, self.lr), "value": values}

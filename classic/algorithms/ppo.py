@@ -1,0 +1,59 @@
+"""PPO (Schulman et al. 2017): several epochs on each rollout of min(wA, clip(w, 1 − ε, 1 + ε) A)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from classic.actors import Actor
+from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.shared import minibatches, state_critic, with_advantages
+from classic.batch import Batch
+from classic.core.advantages import whiten
+from classic.core.kl import k3
+from classic.core.policy import clipped_surrogate
+from classic.core.value import value_loss
+from classic.optimiser import Adam
+
+
+class PPO(Algorithm[Any]):
+    def build(self) -> None:
+        self.horizon = self.config.horizon
+        self.actor = Actor(self.task, self.config.hidden).to(self.device)
+        self.critic = state_critic(self.task, self.config)
+        self.optimiser = Adam(self.actor, self.critic, max_grad_norm=self.config.max_grad_norm, eps=1e-5)
+        self.set_policy(self.actor.body)
+
+    def explore(self, observations: Tensor) -> Tensor:
+        return self.actor(observations).sample(self.generator)
+
+    def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
+        return clipped_surrogate(current - old, advantages, self.config.clip, self.config.clip)
+
+    def update(self, batch: Batch) -> Figures:
+        config = self.config
+        observations, actions, advantages, targets = with_advantages(batch, self.critic, config)
+        with torch.no_grad():
+            old = self.actor(observations).log_prob(actions)
+        rollout = [observations, actions, old, whiten(advantages), targets]
+        for _ in range(config.epochs):
+            for minibatch in minibatches(rollout, config.batch_size, self.random):
+                figures = self.gradient_step(*minibatch)
+        with torch.no_grad():
+            return figures | {"kl": k3(old, self.actor(observations).log_prob(actions)).mean()}
+
+    def gradient_step(
+        self, observations: Tensor, actions: Tensor, old: Tensor, advantages: Tensor, targets: Tensor
+    ) -> Figures:
+        distribution = self.actor(observations)
+        critic_losses = value_loss(self.critic(observations).squeeze(1), targets)
+        losses = self.policy_losses(distribution.log_prob(actions), old, advantages)
+        losses = losses.add(critic_losses, alpha=self.config.value_coef)
+        if self.config.entropy_coef:
+            losses = losses - self.config.entropy_coef * distribution.entropy()
+        loss = losses.mean()
+        return {
+            "loss": loss,
+            "grad_norm": self.optimiser.minimise(loss, self.lr),
+            "value_loss": critic_losses,
+        }

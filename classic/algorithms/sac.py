@@ -1,0 +1,34 @@
+"""SAC (Haarnoja et al. 2018): SVG for the maximum-entropy objective, with twin critics.
+
+The target is r + γ (min Q(x′, a′) − α log π(a′ | x′)), and α is tuned so that the entropy meets a target.
+"""
+
+import math
+
+import torch
+from torch import nn
+
+from classic.algorithms.base import Figures
+from classic.algorithms.svg import SVG
+from classic.batch import Batch
+from classic.optimiser import Adam
+
+
+class SAC(SVG):
+    critic_count = 2
+
+    def build(self) -> None:
+        super().build()
+        self.log_alpha = nn.ParameterList(
+            [torch.tensor(math.log(self.config.initial_alpha), device=self.device)]
+        )
+        self.alpha_optimiser = Adam(self.log_alpha)
+        target = self.config.target_entropy
+        self.target_entropy = -self.task.actions.size if target is None else target
+
+    def update(self, batch: Batch) -> Figures:
+        alpha = math.exp(self.alpha_optimiser.flat)
+        figures = self.improve(batch, actor_bonus=alpha, target_bonus=alpha)
+        excess = figures["entropy"].detach() - self.target_entropy
+        self.alpha_optimiser.minimise(self.log_alpha[0] * excess, self.lr)
+        return figures | {"alpha": alpha}

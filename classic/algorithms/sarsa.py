@@ -1,0 +1,34 @@
+"""SARSA (Rummery and Niranjan 1994): the target is r + γ Q(x′, a′), with a′ the action taken next."""
+
+from torch import Tensor
+
+from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.shared import NextActions, epsilon_greedy
+from classic.approximators import approximator
+from classic.batch import Batch
+from classic.config import SarsaConfig
+from classic.core.returns import td_target
+
+
+class Sarsa(Algorithm[SarsaConfig]):
+    serves = "discrete"
+
+    def build(self) -> None:
+        self.values = approximator(self.config, self.task, self.task.actions.size, self.device)
+        self.next_actions = NextActions()
+        self.set_policy(self.values.body)
+
+    def choose(self, values: Tensor) -> Tensor:
+        return epsilon_greedy(values, self.config.epsilon(self.progress), self.random)
+
+    def explore(self, observations: Tensor) -> Tensor:
+        return self.next_actions.keep(self.choose(self.values.forward(observations)))
+
+    def update(self, batch: Batch) -> Figures:
+        observations, actions, rewards, next_observations, terminated = batch.transitions(*batch[:5])
+        next_values = self.values.forward(next_observations)
+        next_actions = self.choose(next_values)
+        self.next_actions.promise(batch, next_actions)
+        taken = next_values.gather(1, next_actions[:, None])[:, 0]
+        targets = td_target(rewards, taken, terminated, self.config.gamma)
+        return self.values.fit(observations, actions, targets, self.annealed(self.values.lr))

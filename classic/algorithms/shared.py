@@ -1,0 +1,72 @@
+"""Steps that several algorithms take in the same way."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classic.batch import Batch
+from classic.config import Config, RolloutConfig
+from classic.core.advantages import gae
+from classic.envs.task import Task
+from classic.networks import MLP
+
+
+def state_critic(task: Task, config: Config) -> MLP:
+    return MLP([task.observations.size, *config.hidden, 1], "tanh", output_gain=1.0).to(config.device)
+
+
+@torch.no_grad()
+def with_advantages(rollout: Batch, critic: MLP, config: RolloutConfig) -> list[Tensor]:
+    """The real transitions' observations, actions, advantages and value targets. → four [N, ...]."""
+    both = torch.stack([rollout.observations, rollout.next_observations])
+    values, next_values = critic(both.flatten(0, 2)).view(both.shape[:3])
+    advantages = gae(
+        rollout.rewards,
+        values,
+        next_values,
+        rollout.terminated,
+        rollout.ended,
+        config.gamma,
+        config.gae_lambda,
+    )
+    return rollout.transitions(rollout.observations, rollout.actions, advantages, advantages + values)
+
+
+def minibatches(
+    tensors: list[Tensor], size: int, random: np.random.Generator
+) -> Iterator[tuple[Tensor, ...]]:
+    """One shuffled pass in even parts of at most `size` rows, so that no last few get a step to themselves."""
+    count = -(-len(tensors[0]) // size)
+    if count == 1:
+        return iter([tuple(tensors)])
+    order = torch.as_tensor(random.permutation(len(tensors[0])), device=tensors[0].device)
+    return zip(*(each.index_select(0, order).tensor_split(count) for each in tensors), strict=True)
+
+
+def epsilon_greedy(values: Tensor, epsilon: float, random: np.random.Generator) -> Tensor:
+    """The best action, or with chance ε any action. [E, A] → [E]."""
+    actions, draws = values.argmax(1).cpu().numpy(), random.random(len(values))
+    exploring = draws < epsilon
+    actions[exploring] = draws[exploring] / epsilon * values.shape[1]  # below ε, a draw is uniform again
+    return torch.as_tensor(actions, device=values.device)
+
+
+class NextActions:
+    """Holds SARSA to its word: the action that a target used is the one taken next."""
+
+    def __init__(self) -> None:
+        self.promised: tuple[Tensor, Tensor] | None = None
+
+    def promise(self, rollout: Batch, actions: Tensor) -> None:
+        """`actions` are for the real transitions of a one-step rollout."""
+        promised = rollout.actions[0].index_put((rollout.real[0],), actions)
+        self.promised = promised, rollout.real[0] & ~rollout.ended[0]
+
+    def keep(self, fresh: Tensor) -> Tensor:
+        """The promised actions, and `fresh` ones where a new episode has begun."""
+        if self.promised is None:
+            return fresh
+        actions, holds = self.promised
+        return torch.where(holds.view(-1, *[1] * (fresh.dim() - 1)), actions, fresh)

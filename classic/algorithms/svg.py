@@ -1,0 +1,48 @@
+"""SVG(0) (Heess et al. 2015): DDPG with a stochastic actor, differentiated through its noise.
+
+The critic's target is r + γ Q(x′, a′) with a′ sampled. The entropy bonus is fixed, and the actor's alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from classic.actors import Critics, SquashedActor
+from classic.algorithms.base import Algorithm, Figures
+from classic.batch import Batch
+from classic.core.returns import td_target
+from classic.optimiser import Adam
+
+
+class SVG(Algorithm[Any]):
+    serves = "continuous"
+    critic_count = 1
+
+    def build(self) -> None:
+        config = self.config
+        self.actor = SquashedActor(self.task, config.hidden).to(self.device)
+        self.optimiser = Adam(self.actor, max_grad_norm=config.max_grad_norm)
+        self.critics = Critics(self.critic_count, self.task, config.hidden, self.device, config.max_grad_norm)
+        self.set_policy(self.actor.body, "tanh")
+
+    def explore(self, observations: Tensor) -> Tensor:
+        return self.actor.sample(observations, self.generator)[0]
+
+    def update(self, batch: Batch) -> Figures:
+        return self.improve(batch, self.config.entropy_coef, target_bonus=0.0)
+
+    def improve(self, batch: Batch, actor_bonus: float, target_bonus: float) -> Figures:
+        """Update the critics, then the actor. The two bonuses are weights on −log π."""
+        actions, logprobs = self.actor.sample(batch.observations, self.generator)
+        with torch.no_grad():
+            next_actions, next_logprobs = self.actor.sample(batch.next_observations, self.generator)
+            next_values = self.critics.target_value(batch.next_observations, next_actions)
+            next_values.sub_(next_logprobs, alpha=target_bonus)
+        targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
+        figures = self.critics.fit(batch.observations, batch.actions, targets, self.lr)
+
+        values, entropy = self.critics.value(batch.observations, actions).mean(), -logprobs.mean()
+        self.optimiser.minimise(-values.add(entropy, alpha=actor_bonus), self.lr)
+        self.critics.move_targets(self.config.tau)
+        return figures | {"value": values, "entropy": entropy}

@@ -1,0 +1,110 @@
+"""The Python functions behind the commands. A factory given as `env` takes the place of the config's id."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from classic.config import Config, EvalConfig, ValidateConfig, seed_list
+from classic.runtime.config import read_record
+from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
+
+# Each function imports what it needs when it is called, so that `import classic` does not wait for torch.
+if TYPE_CHECKING:
+    from classic.envs.task import EnvFactory
+    from classic.policy import Policy
+    from classic.runtime.loop import Run
+    from classic.validation import Verdict
+
+
+def train(config: Config, *, env: EnvFactory | None = None) -> Run:
+    """Train one seed, or with `config.seeds` several, each in a folder of its own."""
+    from classic.envs.task import Task
+    from classic.runtime import loop
+    from classic.trainer import ClassicTrainer, tuned_for_small_networks
+
+    task = Task(env or config.env, config.env_kwargs, config.max_episode_steps)
+    if config.seeds:
+        return _train_seeds(config, env)
+    with tuned_for_small_networks(config):
+        return loop.train(f"classic train {config.algorithm}", config, lambda: ClassicTrainer(config, task))
+
+
+def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
+    import numpy as np
+
+    from classic.parallel import in_parallel
+    from classic.runtime.files import write_json
+    from classic.runtime.folder import claim
+    from classic.runtime.loop import Run
+    from classic.runtime.statistics import bootstrap_interval, interquartile_mean
+
+    seeds, started = seed_list(config.seeds, config.seed), time.perf_counter()
+    if not seeds or not config.eval_episodes:
+        raise UserError("--seeds needs at least one seed, and --eval-episodes above 0 to compare them.")
+    with claim(f"classic train {config.algorithm}", config) as folder:
+        folder.write_config({})
+        configs = [
+            replace(config, seed=seed, seeds=(), out=str(folder.path / f"seed-{seed}")) for seed in seeds
+        ]
+        summaries = []
+        for seed, run in zip(
+            seeds, in_parallel([partial(train, each, env=env) for each in configs]), strict=True
+        ):
+            say(f"seed {seed}: return {run.summary['after']['return']:.1f}")
+            summaries.append(run.summary)
+
+        summary: dict[str, Any] = {"seeds": seeds, "seconds": time.perf_counter() - started, "world_size": 1}
+        for moment in ("before", "after"):
+            returns = [each[moment]["return"] for each in summaries]
+            middle, interval = (
+                interquartile_mean(np.array(returns)),
+                bootstrap_interval(returns, interquartile_mean),
+            )
+            summary[moment] = {"return": float(middle), "interval": list(interval), "returns": returns}
+        write_json(folder.path / "summary.json", summary)
+    say(
+        f"Interquartile mean {middle:.1f}, 95% interval {interval[0]:.1f} to {interval[1]:.1f}. Saved to {folder.path}"
+    )
+    return Run(folder.path, summary)
+
+
+def load(run: str | Path, *, env: str | EnvFactory | None = None, name: str = "policy") -> Policy:
+    """A run's saved policy: `action = policy(observation)`. A td run also has the `name` "values"."""
+    from classic.envs.task import Task
+    from classic.policy import Policy
+
+    folder = Path(run).expanduser()
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{str(run)!r} is not a run folder: it has no config.json.")
+    record = read_record(folder / "config.json")
+    if "env" not in record:
+        raise UserError(f"{run} holds a run of `{record.get('command')}`, not of `classic train`.")
+    if record["seeds"]:
+        raise UserError(f"{run} holds several seeds. Give one of its seed-N folders.")
+    if not (env or record["env"]):
+        raise UserError(f"{run} was trained on an environment from a factory. Give --env, or pass `env=`.")
+    kwargs = record["env_kwargs"] if env in (None, record["env"]) else "{}"
+    return Policy.load(folder, Task(env or record["env"], kwargs, record["max_episode_steps"]), name)
+
+
+def evaluate(config: EvalConfig, *, env: EnvFactory | None = None) -> dict[str, float]:
+    """The mean `return` of a run's greedy policy."""
+    from classic.evaluation import record_gif, report
+
+    policy = load(config.run, env=env or config.env)
+    if config.gif:
+        record_gif(policy, Path(config.gif), config.seed)
+    return report(policy, config.episodes, config.seed)
+
+
+def validate(config: ValidateConfig) -> Iterator[Verdict]:
+    """Train with the default settings over several seeds, and yield a verdict for each check."""
+    from classic import validation
+
+    return validation.validate(config)

@@ -1,0 +1,87 @@
+"""Value functions that learn a transition at a time: a table, linear features, or a network."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from classic.config import OneStepConfig
+from classic.core.value import value_loss
+from classic.envs.spaces import Observations
+from classic.envs.task import Task
+from classic.networks import MLP
+from classic.optimiser import Adam
+from classic.runtime.errors import UserError
+
+
+class Linear(nn.Module):
+    """wₐ · features. Its semi-gradient step has a closed form, so it needs no autograd."""
+
+    def __init__(self, features: int, outputs: int, lr: float | None) -> None:
+        super().__init__()
+        self.lr = 0.2 if lr is None else lr
+        # A one-layer network with its bias left at 0, so that it is saved and reloaded like any other.
+        self.body = MLP([features, outputs], "relu", output_gain=0.0).requires_grad_(False)
+        self.weight: Tensor = self.body.layers[0].weight  # type: ignore[assignment]
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.body(features)
+
+    def fit(self, features: Tensor, outputs: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
+        """A step down ½ (value − target)², averaged over the N rows, for the given output of each."""
+        values = self.forward(features).gather(1, outputs[:, None]).squeeze(1)
+        self.move(features, outputs, targets - values, lr / len(values))
+        return {"loss": value_loss(values, targets)}
+
+    def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:
+        # Shortened for long feature vectors, with which a plain step would overshoot and diverge.
+        directions = features / features.square().sum(1, keepdim=True).clamp(min=1)
+        self.weight.index_add_(0, outputs, errors[:, None] * directions, alpha=size)
+
+
+class Table(Linear):
+    """A number for each state and output. The features are one-hot, and only say which state it is."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.weight.T[features.argmax(1)]
+
+    def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:
+        self.weight.index_put_((outputs, features.argmax(1)), errors * size, accumulate=True)
+
+
+class Network(nn.Module):
+    def __init__(self, body: MLP, lr: float | None, max_grad_norm: float | None) -> None:
+        super().__init__()
+        self.body, self.lr = body, 1e-3 if lr is None else lr
+        self.optimiser = Adam(body, max_grad_norm=max_grad_norm)
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.body(features)
+
+    def fit(self, features: Tensor, outputs: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
+        loss = value_loss(self.body(features).gather(1, outputs[:, None]).squeeze(1), targets).mean()
+        return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, lr)}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return self.optimiser.state_dict()
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(state)
+
+
+Approximator = Linear | Network
+
+
+def approximator(config: OneStepConfig, task: Task, outputs: int, device: torch.device) -> Approximator:
+    kind = config.approximator
+    if kind == "auto":
+        kind = "table" if task.observations.fits_a_table else "network"
+    if kind == "network":
+        body = MLP([task.observations.size, *config.hidden, outputs], "relu")
+        return Network(body.to(device), config.lr, config.max_grad_norm)
+    if kind == "table":
+        if config.normalise_observations:
+            raise UserError("A table has no use for --normalise-observations. Leave it out.")
+        task.observations = Observations(task.observations.space, one_state_a_feature=True)
+    return (Table if kind == "table" else Linear)(task.observations.size, outputs, config.lr).to(device)

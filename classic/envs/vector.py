@@ -1,0 +1,117 @@
+"""Several copies of an environment, stepped together, giving true transitions only."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from classic.envs.task import Task
+from classic.runtime.errors import RunStopped, UserError
+
+Act = Callable[[np.ndarray], np.ndarray]
+"""Features [E, O] → indices [E] or vectors [E, A]."""
+
+
+class Step(NamedTuple):
+    """One step of E environments. `next_observations` is where the action led, never a new episode's start."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray
+    real: np.ndarray
+    """False where an environment was resetting or resting, so that its row is no transition."""
+
+
+class Envs:
+    """Uses the environment's native vector form if it has one, unless copies need their own seeds."""
+
+    def __init__(self, task: Task, count: int, *, own_seeds: bool = False) -> None:
+        self.task, self.count = task, count
+        self._native = None if own_seeds else task.make_native_vector(count)
+        self._copies = [] if self._native else [task.make() for _ in range(count)]
+        self._everyone = np.ones(count, bool)
+        self.finished_returns: list[float] = []
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Start new episodes. Copies given equal seeds start alike."""
+        if self._native:
+            self.observations = self._native_features(self._native.reset(seed=seeds[0])[0])
+        else:
+            starts = [env.reset(seed=seed)[0] for env, seed in zip(self._copies, seeds, strict=True)]
+            self.observations = np.array(
+                [self.task.observations.features(each) for each in starts], np.float32
+            )
+        self._live = self._everyone
+        self._returns = np.zeros(self.count)
+
+    def step(self, act: Act, *, restart: bool = True) -> Step:
+        """Without `restart`, an environment whose episode has ended rests from then on."""
+        observations, real = self.observations, self._live
+        actions = act(observations)
+        if self._native:
+            reached, rewards, terminated, truncated, _ = self._native.step(self.task.actions.for_env(actions))
+            next_observations = self.observations = self._native_features(reached)
+            ended = (terminated | truncated) & real
+        else:
+            next_observations, rewards, terminated, ended = self._step_copies(actions, restart)
+        step = Step(observations, actions, rewards, next_observations, terminated, ended, real)
+        if not math.isfinite(next_observations.sum() + rewards.sum()):
+            self._refuse(step)
+
+        self._returns += rewards
+        if ended.any():
+            self.finished_returns += self._returns[ended].tolist()
+            self._returns[ended] = 0
+        if not restart:
+            self._live = real & ~ended
+        elif self._native:  # it spends the step after an episode's end on the reset
+            self._live = ~ended
+        return step
+
+    def episodes(self, act: Act, seeds: Sequence[int]) -> Iterator[Step]:
+        """One whole episode in each environment."""
+        self.reset(seeds)
+        while self._live.any():
+            yield self.step(act, restart=False)
+
+    def close(self) -> None:
+        for env in [self._native] if self._native else self._copies:
+            env.close()
+
+    def _native_features(self, observations: np.ndarray) -> np.ndarray:
+        return np.array(observations, np.float32).reshape(self.count, -1)
+
+    def _step_copies(self, actions: np.ndarray, restart: bool) -> tuple[np.ndarray, ...]:
+        features, real_actions = self.task.observations.features, self.task.actions.for_env(actions)
+        reached, rewards = self.observations.copy(), np.zeros(self.count)
+        terminated, ended = np.zeros(self.count, bool), np.zeros(self.count, bool)
+        starts = {}
+        for index, (env, live) in enumerate(zip(self._copies, self._live, strict=True)):
+            if live:
+                observation, rewards[index], is_terminal, truncated, _ = env.step(real_actions[index])
+                reached[index] = features(observation)
+                if is_terminal or truncated:
+                    terminated[index], ended[index] = is_terminal, True
+                    if restart:
+                        starts[index] = features(env.reset()[0])
+        self.observations = reached.copy() if starts else reached
+        for index, start in starts.items():
+            self.observations[index] = start
+        if starts and not np.isfinite(self.observations).all():
+            raise self._not_finite("an observation")
+        return reached, rewards, terminated, ended
+
+    def _refuse(self, step: Step) -> None:
+        if np.isfinite(step.observations).all() and not np.isfinite(step.actions).all():
+            raise RunStopped("The policy's actions are not finite. Lower --lr.")
+        raise self._not_finite("a reward" if np.isfinite(step.next_observations).all() else "an observation")
+
+    def _not_finite(self, what: str) -> UserError:
+        return UserError(
+            f"The environment {self.task.name} gave {what} that is NaN or infinite. Fix it there, or wrap "
+            "it in gymnasium's TransformObservation or TransformReward to replace such values."
+        )

@@ -1,0 +1,65 @@
+"""Play the greedy policy. Nothing here changes it, its statistics or the training run's random state."""
+
+from contextlib import closing
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from classic.envs.task import missing_extra
+from classic.envs.vector import Envs
+from classic.policy import Policy
+from classic.runtime.errors import UserError
+
+# Episodes that choose the best policy, and episodes that report on it, never share a start.
+SELECTION_SEEDS, REPORT_SEEDS = 2**32, 2**33
+_AT_ONCE = 50
+
+
+def play(policy: Policy, episodes: int, first_seed: int) -> list[float]:
+    """The return of each of several episodes."""
+    returns: list[float] = []
+    policy.random = np.random.default_rng(first_seed)
+    for done in range(0, episodes, _AT_ONCE):
+        seeds = range(first_seed + done, first_seed + min(done + _AT_ONCE, episodes))
+        with closing(Envs(policy.task, len(seeds))) as envs:
+            totals = sum(
+                np.where(step.real, step.rewards, 0.0).astype(float)
+                for step in envs.episodes(policy.greedy, seeds)
+            )
+        returns += np.asarray(totals).tolist()
+    return returns
+
+
+def report(policy: Policy, episodes: int, seed: int) -> dict[str, float]:
+    """The figures of a summary, and of `classic eval`."""
+    returns = play(policy, episodes, REPORT_SEEDS * (seed + 1))
+    return {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
+
+
+def record_gif(policy: Policy, path: Path, seed: int) -> None:
+    try:
+        from PIL import Image
+
+        with policy.task.make(render_mode="rgb_array") as env:
+            if env.render_mode != "rgb_array":
+                raise UserError(
+                    'To record a GIF, have the factory make the environment with render_mode="rgb_array".'
+                )
+            observation, _ = env.reset(seed=REPORT_SEEDS * (seed + 1))
+            frames, ended = [], False
+            while not ended:
+                frames.append(
+                    Image.fromarray(np.asarray(env.render())).quantize(method=Image.Quantize.FASTOCTREE)
+                )
+                observation, _, terminated, truncated, _ = env.step(policy(observation))
+                ended = terminated or truncated
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise missing_extra("Recording a GIF", ImportError()) from error
+    try:
+        milliseconds = max(
+            20, 1000 // env.metadata.get("render_fps", 30)
+        )  # viewers slow down anything faster
+        frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,126 @@
+"""The two ways of gathering experience: learn from it at once, or keep it and replay it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+
+from classic.algorithms.base import Algorithm, Figures
+from classic.batch import Batch
+from classic.envs.vector import Envs, Step
+from classic.normalisers import RewardScaler
+from classic.replay import Replay
+from classic.runtime.loop import times_passed
+
+
+class Loop(ABC):
+    def __init__(self, algorithm: Algorithm[Any]) -> None:
+        self.algorithm, config = algorithm, algorithm.config
+        self.config = config
+        count = config.num_envs * algorithm.group_size
+        self.envs = Envs(algorithm.task, count, own_seeds=algorithm.group_size > 1)
+        self.scaler = (
+            RewardScaler(count, config.gamma).to(algorithm.device) if config.normalise_rewards else None
+        )
+        self.normaliser = algorithm.policy.normaliser if config.normalise_observations else None
+        self.step = 0
+        self.figures: Figures = {}
+        self.envs.reset(self.new_seeds())
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Gather some experience, learn what is due, and move `step` on."""
+
+    def new_seeds(self) -> list[int]:
+        """A start for each group. Evaluation's seeds are all 2³² or more, so they are never trained on."""
+        starts = self.algorithm.random.integers(2**32, size=self.config.num_envs)
+        return np.repeat(starts, self.algorithm.group_size).tolist()
+
+    def learn(self, batch: Batch) -> None:
+        algorithm = self.algorithm
+        if normaliser := self.normaliser:
+            batch = batch._replace(
+                observations=normaliser(batch.observations),
+                next_observations=normaliser(batch.next_observations),
+            )
+        if self.scaler:
+            batch = batch._replace(rewards=self.scaler(batch.rewards))
+        self.figures |= algorithm.update(batch)
+        algorithm.updates += 1
+
+    def observe_rewards(self, rollout: Batch) -> None:
+        if self.scaler:
+            self.scaler.observe(rollout)
+
+    def observe_states(self, rollout: Batch) -> None:
+        if self.normaliser:
+            self.normaliser.observe(rollout.observations[rollout.real])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "scaler": self.scaler.state_dict() if self.scaler else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        if self.scaler:
+            self.scaler.load_state_dict(state["scaler"])
+        self.envs.reset(self.new_seeds())
+
+
+class OnPolicyLoop(Loop):
+    def advance(self) -> None:
+        algorithm = self.algorithm
+        algorithm.progress = self.step / self.config.steps
+        with torch.inference_mode():
+            if algorithm.horizon is None:
+                steps = list(self.envs.episodes(algorithm.act, self.new_seeds()))
+            else:
+                steps = [self.envs.step(algorithm.act) for _ in range(algorithm.horizon)]
+        rollout = Batch.of(steps, algorithm.device)
+        if count := int(rollout.real.sum()):
+            self.observe_rewards(rollout)
+            self.learn(rollout)
+            self.observe_states(rollout)  # only now, so that the update saw what the policy had seen
+            self.step += count
+
+
+class OffPolicyLoop(Loop):
+    def __init__(self, algorithm: Algorithm[Any]) -> None:
+        super().__init__(algorithm)
+        newest = max(self.config.train_every, self.config.num_envs)
+        self.replay = Replay(self.config.replay_size or newest, algorithm.task, algorithm.device)
+
+    def advance(self) -> None:
+        algorithm, config, previous = self.algorithm, self.config, self.step
+        algorithm.progress = previous / config.steps
+        with torch.inference_mode():
+            step = self.envs.step(algorithm.act if previous >= config.warm_up else self.act_at_random)
+        self.remember(step)
+        self.step = self.replay.added
+        algorithm.after_steps(previous, self.step)
+        if self.step > config.warm_up:
+            for _ in range(times_passed(config.train_every, previous, self.step) * config.gradient_steps):
+                self.learn(self.next_batch())
+
+    def act_at_random(self, features: np.ndarray) -> np.ndarray:
+        return self.algorithm.task.actions.uniform(len(features), self.algorithm.random)
+
+    def remember(self, step: Step) -> None:
+        """Replay keeps raw values, which `learn` normalises by the statistics of the day."""
+        self.replay.add(step)
+        if self.config.normalise_observations or self.config.normalise_rewards:
+            rollout = Batch.of([step], self.algorithm.device)
+            self.observe_rewards(rollout)
+            self.observe_states(rollout)
+
+    def next_batch(self) -> Batch:
+        if not self.config.replay_size:
+            return self.replay.everything()
+        return self.replay.sample(self.config.batch_size, self.algorithm.random)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"replay": self.replay.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.replay.load_state_dict(state["replay"])

@@ -1,0 +1,47 @@
+"""Adam on one flat vector. On a small network, `torch.optim` spends longer on bookkeeping than on the step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from classic.networks import flat_gradient, flatten_weights
+from classic.runtime.errors import RunStopped
+
+
+class Adam:
+    def __init__(self, *networks: nn.Module, max_grad_norm: float | None = None, eps: float = 1e-8) -> None:
+        self.weights = [weight for network in networks for weight in network.parameters()]
+        self.flat = flatten_weights(*networks)
+        self.mean, self.square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self.count = self.flat.new_zeros(())
+        self.max_grad_norm, self.eps = max_grad_norm or math.inf, eps
+
+    def minimise(self, loss: Tensor, lr: float) -> float:
+        """Take a step, and return the gradient's norm before clipping."""
+        gradient = flat_gradient(loss, self.weights)
+        norm = math.sqrt(gradient.dot(gradient))
+        if not math.isfinite(norm):
+            raise RunStopped("The gradient is not finite. Lower --lr, or try --normalise-rewards.")
+        if norm > self.max_grad_norm:
+            gradient *= self.max_grad_norm / (norm + 1e-6)
+        # The kernel behind `torch.optim.Adam(fused=True)`.
+        torch._fused_adam_(
+            *([self.flat], [gradient], [self.mean], [self.square], [], [self.count.add_(1)]),
+            lr=lr,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean, "square": self.square, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])

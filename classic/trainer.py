@@ -1,0 +1,129 @@
+"""An algorithm and its loop, as a run: logged, evaluated, and with the best policy kept."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from classic.algorithms import ALGORITHMS
+from classic.config import Config, ReplayConfig
+from classic.envs.task import DEFAULT_TIME_LIMIT, Task
+from classic.evaluation import SELECTION_SEEDS, play, report
+from classic.loops import OffPolicyLoop, OnPolicyLoop
+from classic.runtime.errors import UserError, first_line
+from classic.runtime.loop import Outcome, Trainer
+from classic.runtime.seeding import seeded
+from classic.runtime.terminal import say
+
+STEPS_A_LOG_LINE = 1000
+SELECTION_EPISODES = 20
+
+
+class ClassicTrainer(Trainer):
+    shown = ("return", "loss")
+
+    def __init__(self, config: Config, task: Task) -> None:
+        _check_fit(config, task)
+        if task.limit_is_ours:
+            say(
+                f"{task.name} has no time limit, so episodes stop at {DEFAULT_TIME_LIMIT:,} steps (--max-episode-steps)."
+            )
+        with seeded(config.seed):
+            self.algorithm = ALGORITHMS[config.algorithm](config, task)
+        self.loop = (OffPolicyLoop if isinstance(config, ReplayConfig) else OnPolicyLoop)(self.algorithm)
+        self.config, self.last_step = config, config.steps
+        self.setup = {"observations": str(task.observations.size), "actions": str(task.actions.space)}
+        self.best: dict[str, Any] = {"return": -math.inf}
+
+    def advance(self) -> Outcome:
+        config, loop = self.config, self.loop
+        intervals = filter(None, (STEPS_A_LOG_LINE, config.eval_every, config.save_every))
+        until = min(self.last_step, *((self.step // each + 1) * each for each in intervals))
+        while loop.step < until:
+            loop.advance()
+        self.step = loop.step
+
+        returns = loop.envs.finished_returns
+        figures = {
+            "return": fmean(returns) if returns else None,
+            "episodes": len(returns),
+            "loss": None,
+            "grad_norm": None,
+        }
+        returns.clear()
+        learned = {
+            name: float(torch.as_tensor(value).detach().mean()) for name, value in loop.figures.items()
+        }
+        return Outcome(figures | learned)
+
+    def evaluate(self) -> Outcome:
+        """Before training, the reported figures. During it, the check that picks the policy to keep."""
+        if self.step == 0:
+            return self.report()
+        policy = self.algorithm.policy
+        mean = fmean(play(policy, SELECTION_EPISODES, SELECTION_SEEDS))
+        if mean >= self.best["return"]:
+            self.best = {"return": mean, "step": self.step, "policy": copy.deepcopy(policy.state_dict())}
+        return Outcome({"return": mean})
+
+    def evaluate_result(self) -> Outcome:
+        kept_step = self.step
+        if "policy" in self.best and self.algorithm.improves_policy:
+            self.evaluate()  # the last policy competes too
+            self.algorithm.policy.load_state_dict(self.best["policy"])
+            kept_step = self.best["step"]
+        self.loop.envs.close()
+        outcome = self.report()
+        return Outcome(outcome.figures and outcome.figures | {"policy_step": kept_step})
+
+    def report(self) -> Outcome:
+        episodes = self.config.eval_episodes
+        return Outcome(report(self.algorithm.policy, episodes, self.config.seed) if episodes else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"algorithm": self.algorithm.state_dict(), "loop": self.loop.state_dict(), "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.loop.load_state_dict(state["loop"])
+        self.best = state["best"]
+        say("The environments' state is not saved, so new episodes start here.")
+
+    def export(self, folder: Path) -> None:
+        self.algorithm.export(folder)
+
+
+@contextmanager
+def tuned_for_small_networks(config: Config) -> Iterator[None]:
+    """Threads cost more than they give on narrow layers, and Adam's fading moments go denormal and slow."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(config.threads or (threads if max(config.hidden, default=0) >= 256 else 1))
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+def _check_fit(config: Config, task: Task) -> None:
+    kind = "continuous" if task.actions.continuous else "discrete"
+    unbounded = task.actions.continuous and not task.actions.bounded
+    able = [
+        name for name, each in ALGORITHMS.items() if each.serves in ("any", *(() if unbounded else (kind,)))
+    ]
+    if config.algorithm not in able:
+        needed = ALGORITHMS[config.algorithm].serves.replace("continuous", "bounded continuous")
+        raise UserError(
+            f"{config.algorithm} needs {needed} actions, but {task.name} has {task.actions.space}. "
+            f"These would work: {' '.join(able)}."
+        )
+    try:
+        torch.zeros(1, device=config.device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {config.device} cannot be used: {first_line(error)}. Try cpu.") from None
