@@ -5,10 +5,10 @@ from typing import Annotated
 
 import tyro
 
-from benchmarks import grpo
+from benchmarks import classic_rl, grpo
 from benchmarks.harness import Options, compare
 
-ROWS = grpo.ROWS
+ROWS = grpo.ROWS | classic_rl.ROWS
 
 
 def main(

@@ -30,7 +30,7 @@ from rlhf.model.training import prepare
 from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request
 
-QWEN_05B = {
+QWEN_05B: dict[str, Any] = {
     "vocab_size": 151936,
     "hidden_size": 896,
     "intermediate_size": 4864,
@@ -52,9 +52,7 @@ class Options:
     """Shrink everything, and run without a GPU."""
 
 
-def stock_logprobs(
-    model: PreTrainedModel, continuations: list[Continuation], temperature: float = 1.0
-) -> Tensor:
+def stock_logprobs(model: PreTrainedModel, continuations: list[Continuation], temperature: float = 1.0) -> Tensor:
     """The oracle: one plain forward pass for each whole sequence."""
     logprobs = []
     for each in continuations:
@@ -93,29 +91,21 @@ def check_learning() -> dict[str, Any]:
         return [sum(map(str.isdigit, text)) / 8 for text in completions]
 
     with tempfile.TemporaryDirectory() as out:
-        config = rlhf.GRPOConfig(
-            out=out, steps=25, lr=1e-2, max_new_tokens=8, lora_rank=0, eval_temperature=1.0
-        )
+        config = rlhf.GRPOConfig(out=out, steps=25, lr=1e-2, max_new_tokens=8, lora_rank=0, eval_temperature=1.0)
         data = [{"prompt": f"Say {number}"} for number in range(200)]
-        summary = rlhf.grpo(
-            config, model=tiny_model(), tokenizer=tiny_tokenizer(), data=data, reward=digits
-        ).summary
+        summary = rlhf.grpo(config, model=tiny_model(), tokenizer=tiny_tokenizer(), data=data, reward=digits).summary
     before, after = summary["before"]["reward"], summary["after"]["reward"]
     return {"passed": before < 0.3 and after > 0.7, "before": before, "after": after}
 
 
 def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict[str, Any]:
     """Time a rollout and an update, beside `generate` and the device's own matrix throughput."""
-    prompts, group_size, prompt_length, most_new, side = (
-        (2, 2, 8, 8, 64) if small else (64, 8, 100, 512, 8192)
-    )
+    prompts, group_size, prompt_length, most_new, side = (2, 2, 8, 8, 64) if small else (64, 8, 100, 512, 8192)
     stock = tiny_model("qwen2", **({} if small else QWEN_05B))
     network = prepare(copy.deepcopy(stock), device, dtype)
     random = np.random.default_rng(0)
     requests = [
-        Request(
-            random.integers(4, 90, prompt_length).tolist(), int(random.integers(2, most_new + 1)), (index,)
-        )
+        Request(random.integers(4, 90, prompt_length).tolist(), int(random.integers(2, most_new + 1)), (index,))
         for index in range(prompts)
     ]
     generate(network, [Request(requests[0].prompt, 2)], 2, 1.0, ())  # warm-up
@@ -134,9 +124,7 @@ def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict
     longest = max(request.max_new_tokens for request in requests)
     options = {"do_sample": True, "top_k": 0, "min_new_tokens": longest, "max_new_tokens": longest}
     stock.to(device, dtype)
-    _, stock_seconds = _timed(
-        device, lambda: stock.generate(batch, attention_mask=torch.ones_like(batch), **options)
-    )
+    _, stock_seconds = _timed(device, lambda: stock.generate(batch, attention_mask=torch.ones_like(batch), **options))
 
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     product_seconds = min(_timed(device, lambda: matrix @ matrix)[1] for _ in range(5))
@@ -147,8 +135,7 @@ def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict
         "rollout_tokens_per_second": tokens / rollout_seconds,
         "rollout_against_generate": stock_seconds / rollout_seconds,
         "update_tokens_per_second": tokens / update_seconds,
-        "update_share_of_matrix_throughput": (update_flops / update_seconds)
-        / (2 * side**3 / product_seconds),
+        "update_share_of_matrix_throughput": (update_flops / update_seconds) / (2 * side**3 / product_seconds),
         "peak_gb": peak,
     }
 

@@ -68,9 +68,7 @@ class Workload:
                 beta=self.kl_coef,
                 learning_rate=1e-6,
             )
-            trainer = trl.GRPOTrainer(
-                options.model, reward, config, datasets.Dataset.from_list(self.rows(options))
-            )
+            trainer = trl.GRPOTrainer(options.model, reward, config, datasets.Dataset.from_list(self.rows(options)))
             seconds = timed_steps(trainer)
         return sum(tokens[1:]) / sum(seconds[1:])
 

@@ -40,9 +40,7 @@ def compare(name: str, row: Row, options: Options) -> str:
     ours, peer = (_in_new_process(side, options) for side in (row.ours, row.peer))
     lines = [f"{name}: {ours[0] / peer[0]:.2f}x {row.peer_name}"]
     for side, (rate, seconds, gigabytes) in (("ours", ours), (row.peer_name, peer)):
-        lines.append(
-            f"  {side:>8}: {rate:.4g} {row.unit}, whole job {seconds:.0f} s, peak memory {gigabytes:.2f} GB"
-        )
+        lines.append(f"  {side:>8}: {rate:.4g} {row.unit}, whole job {seconds:.0f} s, peak memory {gigabytes:.2f} GB")
     return "\n".join(lines)
 
 

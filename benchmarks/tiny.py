@@ -52,9 +52,7 @@ def tiny_model(family: str = "llama", seed: int = 0, **changes: Any) -> PreTrain
         "bos_token_id": 1,
         "eos_token_id": STOP,
     }
-    config = AutoConfig.for_model(
-        family, **shape | (FAST_FAMILIES | STOCK_FAMILIES).get(family, {}) | changes
-    )
+    config = AutoConfig.for_model(family, **shape | (FAST_FAMILIES | STOCK_FAMILIES).get(family, {}) | changes)
     with seeded(seed):
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
@@ -66,6 +64,4 @@ def tiny_tokenizer(*, chat: bool = True) -> PreTrainedTokenizerFast:
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.decoder = decoders.Fuse()
     names = dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), SPECIAL, strict=True))
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE if chat else None, **names
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE if chat else None, **names)

@@ -20,9 +20,7 @@ class Actor(nn.Module):
     def __init__(self, task: Task, hidden: Sequence[int]) -> None:
         super().__init__()
         self.body = MLP([task.observations.size, *hidden, task.actions.size], "tanh", output_gain=0.01)
-        self.log_std = (
-            nn.Parameter(torch.full([task.actions.size], -0.5)) if task.actions.continuous else None
-        )
+        self.log_std = nn.Parameter(torch.full([task.actions.size], -0.5)) if task.actions.continuous else None
 
     def forward(self, observations: Tensor) -> Any:
         output = self.body(observations)

@@ -49,13 +49,9 @@ def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
         raise UserError("--seeds needs at least one seed, and --eval-episodes above 0 to compare them.")
     with claim(f"classic train {config.algorithm}", config) as folder:
         folder.write_config({})
-        configs = [
-            replace(config, seed=seed, seeds=(), out=str(folder.path / f"seed-{seed}")) for seed in seeds
-        ]
+        configs = [replace(config, seed=seed, seeds=(), out=str(folder.path / f"seed-{seed}")) for seed in seeds]
         summaries = []
-        for seed, run in zip(
-            seeds, in_parallel([partial(train, each, env=env) for each in configs]), strict=True
-        ):
+        for seed, run in zip(seeds, in_parallel([partial(train, each, env=env) for each in configs]), strict=True):
             say(f"seed {seed}: return {run.summary['after']['return']:.1f}")
             summaries.append(run.summary)
 
@@ -68,9 +64,7 @@ def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
             )
             summary[moment] = {"return": float(middle), "interval": list(interval), "returns": returns}
         write_json(folder.path / "summary.json", summary)
-    say(
-        f"Interquartile mean {middle:.1f}, 95% interval {interval[0]:.1f} to {interval[1]:.1f}. Saved to {folder.path}"
-    )
+    say(f"Interquartile mean {middle:.1f}, 95% interval {interval[0]:.1f} to {interval[1]:.1f}. Saved to {folder.path}")
     return Run(folder.path, summary)
 
 

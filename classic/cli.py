@@ -31,11 +31,7 @@ def train(args: list[str]) -> None:
 
 def evaluate(args: list[str]) -> None:
     """play a run's greedy policy"""
-    print(
-        json.dumps(
-            api.evaluate(parse_flags(EvalConfig, named_positionals("--run", args), prog="classic eval"))
-        )
-    )
+    print(json.dumps(api.evaluate(parse_flags(EvalConfig, named_positionals("--run", args), prog="classic eval"))))
 
 
 def validate(args: list[str]) -> None:

@@ -24,8 +24,7 @@ def play(policy: Policy, episodes: int, first_seed: int) -> list[float]:
         seeds = range(first_seed + done, first_seed + min(done + _AT_ONCE, episodes))
         with closing(Envs(policy.task, len(seeds))) as envs:
             totals = sum(
-                np.where(step.real, step.rewards, 0.0).astype(float)
-                for step in envs.episodes(policy.greedy, seeds)
+                np.where(step.real, step.rewards, 0.0).astype(float) for step in envs.episodes(policy.greedy, seeds)
             )
         returns += np.asarray(totals).tolist()
     return returns
@@ -43,23 +42,17 @@ def record_gif(policy: Policy, path: Path, seed: int) -> None:
 
         with policy.task.make(render_mode="rgb_array") as env:
             if env.render_mode != "rgb_array":
-                raise UserError(
-                    'To record a GIF, have the factory make the environment with render_mode="rgb_array".'
-                )
+                raise UserError('To record a GIF, have the factory make the environment with render_mode="rgb_array".')
             observation, _ = env.reset(seed=REPORT_SEEDS * (seed + 1))
             frames, ended = [], False
             while not ended:
-                frames.append(
-                    Image.fromarray(np.asarray(env.render())).quantize(method=Image.Quantize.FASTOCTREE)
-                )
+                frames.append(Image.fromarray(np.asarray(env.render())).quantize(method=Image.Quantize.FASTOCTREE))
                 observation, _, terminated, truncated, _ = env.step(policy(observation))
                 ended = terminated or truncated
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise missing_extra("Recording a GIF", ImportError()) from error
     try:
-        milliseconds = max(
-            20, 1000 // env.metadata.get("render_fps", 30)
-        )  # viewers slow down anything faster
+        milliseconds = max(20, 1000 // env.metadata.get("render_fps", 30))  # viewers slow down anything faster
         frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -20,9 +20,7 @@ class Loop(ABC):
         self.config = config
         count = config.num_envs * algorithm.group_size
         self.envs = Envs(algorithm.task, count, own_seeds=algorithm.group_size > 1)
-        self.scaler = (
-            RewardScaler(count, config.gamma).to(algorithm.device) if config.normalise_rewards else None
-        )
+        self.scaler = RewardScaler(count, config.gamma).to(algorithm.device) if config.normalise_rewards else None
         self.normaliser = algorithm.policy.normaliser if config.normalise_observations else None
         self.step = 0
         self.figures: Figures = {}

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +33,7 @@ class MLP(nn.Module):
 
     def forward(self, inputs: Tensor, *, fixed: bool = False) -> Tensor:
         """[N, in] → [N, out]. With `fixed`, gradients reach the inputs but are not worked out for the weights."""
-        *hidden, last = (
-            [(weight.detach(), bias.detach()) for weight, bias in self._weights] if fixed else self._weights
-        )
+        *hidden, last = [(weight.detach(), bias.detach()) for weight, bias in self._weights] if fixed else self._weights
         for weight, bias in hidden:
             inputs = self._activate(linear(inputs, weight, bias))
         return linear(inputs, *last)
@@ -55,5 +53,5 @@ def flatten_weights(*networks: nn.Module) -> Tensor:
     return flat
 
 
-def flat_gradient(loss: Tensor, weights: Sequence[Tensor], **options: bool) -> Tensor:
-    return torch.cat([each.reshape(-1) for each in torch.autograd.grad(loss, weights, **options)])  # type: ignore[arg-type]
+def flat_gradient(loss: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
+    return torch.cat([each.reshape(-1) for each in torch.autograd.grad(loss, weights, **options)])

@@ -82,9 +82,7 @@ class Policy(nn.Module):
                 f"but {task.name} has {task.observations.size} and {_describe_actions(task)}."
             )
         with seeded(0):
-            policy = cls(
-                task, MLP(about["sizes"], about["activation"]), about["rule"], normalise=about["normalise"]
-            )
+            policy = cls(task, MLP(about["sizes"], about["activation"]), about["rule"], normalise=about["normalise"])
         policy.load_state_dict(tensors)
         return policy
 

@@ -49,9 +49,7 @@ class Replay:
         terminated = terminated.squeeze(1).bool()
         # Drawn apart from their episodes, transitions have no time limit left to speak of.
         real = torch.ones_like(terminated)
-        return Batch(
-            observations, actions, rewards.squeeze(1), next_observations, terminated, terminated, real
-        )
+        return Batch(observations, actions, rewards.squeeze(1), next_observations, terminated, terminated, real)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": torch.from_numpy(self.rows[: len(self)]), "added": self.added}

@@ -30,9 +30,7 @@ class ClassicTrainer(Trainer):
     def __init__(self, config: Config, task: Task) -> None:
         _check_fit(config, task)
         if task.limit_is_ours:
-            say(
-                f"{task.name} has no time limit, so episodes stop at {DEFAULT_TIME_LIMIT:,} steps (--max-episode-steps)."
-            )
+            say(f"{task.name} has no time limit, so --max-episode-steps is {DEFAULT_TIME_LIMIT:,}.")
         with seeded(config.seed):
             self.algorithm = ALGORITHMS[config.algorithm](config, task)
         self.loop = (OffPolicyLoop if isinstance(config, ReplayConfig) else OnPolicyLoop)(self.algorithm)
@@ -56,9 +54,7 @@ class ClassicTrainer(Trainer):
             "grad_norm": None,
         }
         returns.clear()
-        learned = {
-            name: float(torch.as_tensor(value).detach().mean()) for name, value in loop.figures.items()
-        }
+        learned = {name: float(torch.as_tensor(value).detach().mean()) for name, value in loop.figures.items()}
         return Outcome(figures | learned)
 
     def evaluate(self) -> Outcome:
@@ -114,9 +110,7 @@ def tuned_for_small_networks(config: Config) -> Iterator[None]:
 def _check_fit(config: Config, task: Task) -> None:
     kind = "continuous" if task.actions.continuous else "discrete"
     unbounded = task.actions.continuous and not task.actions.bounded
-    able = [
-        name for name, each in ALGORITHMS.items() if each.serves in ("any", *(() if unbounded else (kind,)))
-    ]
+    able = [name for name, each in ALGORITHMS.items() if each.serves in ("any", *(() if unbounded else (kind,)))]
     if config.algorithm not in able:
         needed = ALGORITHMS[config.algorithm].serves.replace("continuous", "bounded continuous")
         raise UserError(

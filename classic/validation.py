@@ -91,9 +91,7 @@ def measure(check: Check, seed: int, **settings: Any) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         config = configure(check.algorithm, check.env, seed=seed, out=out, **settings)
         summary = api.train(config).summary
-        return (value_error(out, config) if check.is_of_values else summary["after"]["return"]), summary[
-            "seconds"
-        ]
+        return (value_error(out, config) if check.is_of_values else summary["after"]["return"]), summary["seconds"]
 
 
 def value_error(run: str, config: Any) -> float:

@@ -68,9 +68,7 @@ def main() -> None:
             question = story.format(a=a, b=b, name=name, other=other, things=generator.choice(THINGS.split()))
             result = OPERATIONS[sign](a, b)
             problems[question] = f"{a} {sign} {b} = {result}\n#### {result}"
-        lines = (
-            json.dumps({"question": question, "answer": answer}) for question, answer in problems.items()
-        )
+        lines = (json.dumps({"question": question, "answer": answer}) for question, answer in problems.items())
         (folder / f"{split}.jsonl").write_text("\n".join(lines) + "\n")
 
 

@@ -32,17 +32,19 @@ GPU: dict[str, Any] = {
 CPU: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": WORD_PROBLEMS,
-    "reward": ["gsm8k", "finished=0.2"],
+    "reward": ["gsm8k", "finished=0.1"],
     "lora_rank": 8,
-    "lr": 3e-4,
+    "lr": 4e-4,
+    "anneal_lr": True,
     "prompts_per_step": 8,
     "group_size": 8,
-    "steps": 30,
+    "steps": 20,
     "max_new_tokens": 40,
-    "kl_coef": 0.01,
+    "temperature": 0.7,
+    "kl_coef": 0.0,
 }
 # Problems that take several steps need room to work them out.
-CPU_OTHER_DATA = CPU | {
+CPU_OTHER_DATA: dict[str, Any] = CPU | {
     "prompt_suffix": ASK_FOR_MARK,
     "max_new_tokens": 256,
     "prompts_per_step": 4,

@@ -53,6 +53,8 @@ class TrainConfig(RunConfig, ModelConfig):
     """The most rows to evaluate on. 0 evaluates nothing and holds nothing out."""
     lr: Amount | None = None
     """The learning rate. Default: the trainer's own, which is higher for LoRA."""
+    anneal_lr: bool = False
+    """Lower the learning rate in a straight line, to 0 after the last step."""
     lora_rank: Count = 16
     """0 trains every weight."""
     lora_alpha: PositiveCount = 32

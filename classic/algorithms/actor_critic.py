@@ -35,11 +35,7 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
 
     def value(self, observations: Tensor, actions: Tensor) -> Tensor:
         if self.config.critic == "q":
-            codes = (
-                actions
-                if self.task.actions.continuous
-                else functional.one_hot(actions, self.task.actions.size)
-            )
+            codes = actions if self.task.actions.continuous else functional.one_hot(actions, self.task.actions.size)
             observations = torch.cat([observations, codes], 1)
         return self.critic(observations).squeeze(1)
 
@@ -51,9 +47,7 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
             if config.critic == "q":
                 next_actions = self.actor(next_observations).sample(self.generator)
                 self.next_actions.promise(batch, next_actions)
-            targets = td_target(
-                rewards, self.value(next_observations, next_actions), terminated, config.gamma
-            )
+            targets = td_target(rewards, self.value(next_observations, next_actions), terminated, config.gamma)
         values = self.value(observations, actions)
         critic_loss = value_loss(values, targets).mean()
         signal = (values if config.critic == "q" else targets - values).detach()

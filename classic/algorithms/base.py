@@ -49,7 +49,7 @@ class Algorithm(ABC, Generic[ConfigT]):
     def update(self, batch: Batch) -> Figures:
         """Learn from a rollout, or from a batch out of replay."""
 
-    def after_steps(self, previous: int, step: int) -> None:  # noqa: B027
+    def after_steps(self, previous: int, step: int) -> None:
         """For the off-policy loop: the count of transitions has gone from `previous` to `step`."""
 
     def set_policy(self, body: MLP, rule: Rule | None = None) -> None:

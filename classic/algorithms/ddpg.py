@@ -45,9 +45,7 @@ class DDPG(Algorithm[Any]):
         return self.critics.fit(batch.observations, batch.actions, targets, self.lr)
 
     def update_actor(self, batch: Batch) -> Figures:
-        value = self.critics.value(
-            batch.observations, self.actor(batch.observations).tanh(), first_only=True
-        ).mean()
+        value = self.critics.value(batch.observations, self.actor(batch.observations).tanh(), first_only=True).mean()
         self.optimiser.minimise(-value, self.lr)
         self.critics.move_targets(self.config.tau)
         self.flat_target.lerp_(self.optimiser.flat, self.config.tau)

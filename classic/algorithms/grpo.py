@@ -33,21 +33,15 @@ class GRPO(Algorithm[GRPOConfig]):
         """→ [T, E]. Returns-to-go are compared among the members still running at each step."""
         rewards = batch.rewards * batch.real
         if self.config.return_to_go:
-            returns = discounted_returns(rewards, batch.ended, self.config.gamma).masked_fill(
-                ~batch.real, torch.nan
-            )
+            returns = discounted_returns(rewards, batch.ended, self.config.gamma).masked_fill(~batch.real, torch.nan)
         else:
             returns = rewards.sum(0, keepdim=True)
-        advantages = group_advantages(
-            returns.view(-1, self.group_size), divide_by_std=self.config.divide_by_std
-        )
+        advantages = group_advantages(returns.view(-1, self.group_size), divide_by_std=self.config.divide_by_std)
         return advantages.view_as(returns).expand_as(rewards)
 
     def update(self, batch: Batch) -> Figures:
         config = self.config
-        weights = loss_weights(batch.real.sum(0), config.loss_average, self.task.time_limit).expand_as(
-            batch.real
-        )
+        weights = loss_weights(batch.real.sum(0), config.loss_average, self.task.time_limit).expand_as(batch.real)
         observations, actions, advantages, weights = batch.transitions(
             batch.observations, batch.actions, self.advantages(batch), weights
         )

@@ -37,9 +37,7 @@ class Reinforce(Algorithm[ReinforceConfig]):
         # The whole episode's return is discounted from its start, so it has the γᵗ in it already.
         decay = config.gamma if config.discount_weight and config.return_to_go else 1.0
         weights = decay ** torch.arange(len(returns), device=self.device)[:, None].expand_as(returns)
-        observations, actions, returns, weights = batch.transitions(
-            batch.observations, batch.actions, returns, weights
-        )
+        observations, actions, returns, weights = batch.transitions(batch.observations, batch.actions, returns, weights)
 
         advantages = returns - self.baseline(observations, returns)
         # Divided by the episodes and not by their steps, whose number depends on the actions.
@@ -47,13 +45,13 @@ class Reinforce(Algorithm[ReinforceConfig]):
         return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, self.lr)}
 
     def baseline(self, observations: Tensor, returns: Tensor) -> Tensor | float:
-        if self.config.baseline != "learned":
-            return {"none": 0.0, "constant": self.config.baseline_value, "mean": returns.mean()}[
-                self.config.baseline
-            ]
+        if self.config.baseline == "none":
+            return 0.0
+        if self.config.baseline == "constant":
+            return self.config.baseline_value
+        if self.config.baseline == "mean":
+            return returns.mean()
         values = self.critic(observations).detach()[:, 0]  # from before it has seen these returns
         for _ in range(CRITIC_UPDATES):
-            self.critic_optimiser.minimise(
-                value_loss(self.critic(observations)[:, 0], returns).mean(), self.lr
-            )
+            self.critic_optimiser.minimise(value_loss(self.critic(observations)[:, 0], returns).mean(), self.lr)
         return values

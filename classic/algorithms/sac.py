@@ -19,9 +19,7 @@ class SAC(SVG):
 
     def build(self) -> None:
         super().build()
-        self.log_alpha = nn.ParameterList(
-            [torch.tensor(math.log(self.config.initial_alpha), device=self.device)]
-        )
+        self.log_alpha = nn.ParameterList([torch.tensor(math.log(self.config.initial_alpha), device=self.device)])
         self.alpha_optimiser = Adam(self.log_alpha)
         target = self.config.target_entropy
         self.target_entropy = -self.task.actions.size if target is None else target

@@ -34,9 +34,7 @@ def with_advantages(rollout: Batch, critic: MLP, config: RolloutConfig) -> list[
     return rollout.transitions(rollout.observations, rollout.actions, advantages, advantages + values)
 
 
-def minibatches(
-    tensors: list[Tensor], size: int, random: np.random.Generator
-) -> Iterator[tuple[Tensor, ...]]:
+def minibatches(tensors: list[Tensor], size: int, random: np.random.Generator) -> Iterator[tuple[Tensor, ...]]:
     """One shuffled pass in even parts of at most `size` rows, so that no last few get a step to themselves."""
     count = -(-len(tensors[0]) // size)
     if count == 1:

@@ -36,9 +36,7 @@ class TD(Algorithm[TDConfig]):
 
     def update(self, batch: Batch) -> Figures:
         observations, _, rewards, next_observations, terminated = batch.transitions(*batch[:5])
-        targets = td_target(
-            rewards, self.values.forward(next_observations)[:, 0], terminated, self.config.gamma
-        )
+        targets = td_target(rewards, self.values.forward(next_observations)[:, 0], terminated, self.config.gamma)
         only_output = torch.zeros_like(terminated, dtype=torch.long)
         return self.values.fit(observations, only_output, targets, self.annealed(self.values.lr))
 

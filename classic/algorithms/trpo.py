@@ -51,18 +51,14 @@ class TRPO(Algorithm[TRPOConfig]):
 
         def loss_and_kl() -> tuple[Tensor, Tensor]:
             current = self.actor(observations)
-            return surrogate(current.log_prob(actions) - old_logprobs, advantages).mean(), old.kl(
-                current
-            ).mean()
+            return surrogate(current.log_prob(actions) - old_logprobs, advantages).mean(), old.kl(current).mean()
 
         first_loss, kl = loss_and_kl()
         gradient = flat_gradient(first_loss, weights, retain_graph=True)
         kl_gradient = flat_gradient(kl, weights, create_graph=True)
 
         def fisher_times(vector: Tensor) -> Tensor:
-            return (
-                flat_gradient(kl_gradient @ vector, weights, retain_graph=True) + config.cg_damping * vector
-            )
+            return flat_gradient(kl_gradient @ vector, weights, retain_graph=True) + config.cg_damping * vector
 
         direction = conjugate_gradient(fisher_times, -gradient, config.cg_iterations)
         full_step = direction * (2 * config.max_kl / (direction @ fisher_times(direction))).sqrt()

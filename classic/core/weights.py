@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 
-def loss_weights(
-    lengths: Tensor, average: Literal["token", "sequence", "constant"], max_length: int = 1
-) -> Tensor:
+def loss_weights(lengths: Tensor, average: Literal["token", "sequence", "constant"], max_length: int = 1) -> Tensor:
     """The weight of each term in each sequence. [B] → [B].
 
     token:     1 / Σ lengths          every token or transition counts the same (DAPO)

@@ -57,9 +57,7 @@ def _discrete_counts(space: Space[Any]) -> list[int]:
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ravel().tolist()
     if isinstance(space, spaces.Tuple | spaces.Dict):
-        parts = [
-            _discrete_counts(part) for part in (space.values() if isinstance(space, spaces.Dict) else space)
-        ]
+        parts = [_discrete_counts(part) for part in (space.values() if isinstance(space, spaces.Dict) else space)]
         return [count for part in parts for count in part] if all(parts) else []
     return []
 
@@ -67,8 +65,8 @@ def _discrete_counts(space: Space[Any]) -> list[int]:
 class Actions:
     """Algorithms choose an index from 0, or a vector in [−1, 1]. This turns that into the real action."""
 
-    def __init__(self, space: Space[Any]) -> None:
-        self.space: Any = space
+    def __init__(self, space: Any) -> None:
+        self.space = space
         self.continuous = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
         if self.continuous:
             self.size = spaces.flatdim(space)
@@ -78,13 +76,9 @@ class Actions:
             low, high = np.where(finite, self._low, -1), np.where(finite, self._high, 1)
             self._centre, self._half_width = high / 2 + low / 2, high / 2 - low / 2
             return
-        self._counts = (
-            [2] * spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else _discrete_counts(space)
-        )
+        self._counts = [2] * spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else _discrete_counts(space)
         self.size = math.prod(self._counts)
-        combinable = (
-            isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and self.size <= MAX_COMBINED_ACTIONS
-        )
+        combinable = isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and self.size <= MAX_COMBINED_ACTIONS
         if not (isinstance(space, spaces.Discrete) or combinable):
             raise UserError(
                 f"Actions of {space} are not supported. Wrap the environment so that they are Discrete, a Box "
@@ -99,9 +93,7 @@ class Actions:
         elif isinstance(space, spaces.Discrete):
             return choices + space.start
         else:
-            actions = np.stack(np.unravel_index(choices, self._counts), -1) + np.ravel(
-                getattr(space, "start", 0)
-            )
+            actions = np.stack(np.unravel_index(choices, self._counts), -1) + np.ravel(getattr(space, "start", 0))
         return actions.astype(space.dtype, copy=False).reshape(len(choices), *space.shape)
 
     def uniform(self, count: int, random: np.random.Generator) -> np.ndarray:

@@ -19,30 +19,24 @@ class Task:
         if not env:
             raise UserError("Give --env, such as CartPole-v1.")
         if not isinstance(env, str) and not callable(env):
-            raise UserError(
-                "Several copies of the environment are needed, so pass a function that makes one."
-            )
+            raise UserError("Several copies of the environment are needed, so pass a function that makes one.")
         self.env = env
         try:
             self.kwargs = dict(json.loads(kwargs))
         except (TypeError, ValueError):
-            raise UserError(
-                f"""--env-kwargs should be a JSON object, such as '{{"is_slippery": false}}'."""
-            ) from None
-        self.time_limit = time_limit
-        with self._make() as example:
+            raise UserError("""--env-kwargs should be a JSON object, such as '{"is_slippery": false}'.""") from None
+        with self._make(max_episode_steps=time_limit) as example:
             self.name = env if isinstance(env, str) else type(example.unwrapped).__name__
             self.observations = Observations(example.observation_space)
             self.actions = Actions(example.action_space)
             own_limit = _time_limit_of(example)
-            self._has_native_vector = isinstance(env, str) and bool(
-                example.spec and example.spec.vector_entry_point
-            )
+            self._has_native_vector = isinstance(env, str) and bool(example.spec and example.spec.vector_entry_point)
         self.limit_is_ours = not (time_limit or own_limit)
         self.time_limit = time_limit or own_limit or DEFAULT_TIME_LIMIT
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        env = self._make(disable_env_checker=True, **kwargs)  # the example has been through the checker
+        """A new copy. gymnasium's checker is left off, as the first copy has been through it."""
+        env = self._make(max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
         return env if isinstance(self.env, str) else gymnasium.wrappers.TimeLimit(env, self.time_limit)
 
     def make_native_vector(self, count: int) -> VectorEnv[Any, Any, Any] | None:
@@ -51,13 +45,16 @@ class Task:
         if not (self._has_native_vector and flat and count > 1):
             return None
         envs = gymnasium.make_vec(self.env, count, max_episode_steps=self.time_limit, **self.kwargs)  # type: ignore[arg-type]
-        return envs if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP else envs.close()
+        if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+            return envs
+        envs.close()
+        return None
 
     def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         if not isinstance(self.env, str):
             return self.env()
         try:
-            return gymnasium.make(self.env, max_episode_steps=self.time_limit, **self.kwargs | kwargs)
+            return gymnasium.make(self.env, **self.kwargs | kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_extra(self.env, error) from error
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:

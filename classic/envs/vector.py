@@ -42,9 +42,7 @@ class Envs:
             self.observations = self._native_features(self._native.reset(seed=seeds[0])[0])
         else:
             starts = [env.reset(seed=seed)[0] for env, seed in zip(self._copies, seeds, strict=True)]
-            self.observations = np.array(
-                [self.task.observations.features(each) for each in starts], np.float32
-            )
+            self.observations = np.array([self.task.observations.features(each) for each in starts], np.float32)
         self._live = self._everyone
         self._returns = np.zeros(self.count)
 

@@ -36,7 +36,7 @@ class Settings:
     def __post_init__(self) -> None:
         from pydantic import ValidationError  # not at the top: --help does not need it
 
-        for name, adapter in _adapters(type(self)).items():
+        for name, adapter in _adapters(type(self)).items():  # type: ignore[arg-type]
             value = getattr(self, name)
             try:
                 checked = adapter.validate_python(os.fspath(value) if isinstance(value, Path) else value)

@@ -38,8 +38,7 @@ def remove(path: Path) -> None:
 def to_json(record: dict[str, Any], indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so such figures are written as null."""
     finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in record.items()
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in record.items()
     }
     return json.dumps(finite, indent=indent, default=str)
 

@@ -6,7 +6,7 @@ import json
 import platform
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,8 @@ class RunFolder:
         """Record the settings, with what was worked out from them, the data and the hardware."""
         versions = {"python": platform.python_version()}
         for name in _LIBRARIES:
-            versions |= {name: found.version for found in metadata.distributions(name=name)}
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
         about = {"format_version": FORMAT_VERSION, "command": self.command}
         write_json(self.path / "config.json", about | self.settings | {"setup": setup, "versions": versions})
 
@@ -90,9 +91,7 @@ def claim(command: str, config: RunConfig) -> Iterator[RunFolder]:
     except Timeout:
         raise UserError(f"Another run is writing to {path}. Stop it, or choose another --out.") from None
     except OSError as error:
-        raise UserError(
-            f"Cannot write to {error.filename}: {error.strerror}. Choose another --out."
-        ) from None
+        raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
 
     folder = RunFolder(path, command, config)
     resuming = config.resume and (path / "config.json").exists()

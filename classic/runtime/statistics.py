@@ -11,9 +11,7 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
 
 
-def bootstrap_interval(
-    values: Sequence[float], statistic: Callable[[np.ndarray], np.ndarray]
-) -> tuple[float, float]:
+def bootstrap_interval(values: Sequence[float], statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float]:
     """The 95% percentile interval of a statistic of the last axis. The same values give the same interval."""
     resamples = np.random.default_rng(0).choice(np.asarray(values, float), (5000, len(values)))
     low, high = np.quantile(statistic(resamples), [0.025, 0.975])

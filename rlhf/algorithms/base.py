@@ -23,9 +23,9 @@ class Data:
 
 
 class ModelTrainer(Trainer):
-    def __init__(
-        self, config: TrainConfig, cluster: Cluster, data: Data, network: Network, *others: nn.Module
-    ) -> None:
+    lr: float
+
+    def __init__(self, config: TrainConfig, cluster: Cluster, data: Data, network: Network, *others: nn.Module) -> None:
         self.config, self.cluster, self.data, self.network = config, cluster, data, network
         self.learner = Learner([network.model, *others], config, cluster)
         self.setup = {
@@ -34,6 +34,11 @@ class ModelTrainer(Trainer):
             "path": "fast" if network.packed else "stock",
         }
 
+    def descend(self) -> float:
+        """Take the optimiser's step on the gradients so far, and return their norm."""
+        remaining = 1 - self.step / self.last_step if self.config.anneal_lr else 1
+        return self.learner.step(self.lr * remaining)
+
     def my_batches(self, continuations: Sequence[Continuation]) -> Iterator[list[int]]:
         """This process's share of the work, as indices, a micro-batch at a time."""
         mine = share_of(continuations, self.cluster.rank, self.cluster.size)
@@ -41,9 +46,7 @@ class ModelTrainer(Trainer):
         budget = self.config.micro_batch_tokens or micro_batch_budget(
             self.network, longest, checkpointing=self.config.activation_checkpointing
         )
-        for batch in micro_batches(
-            [continuations[index] for index in mine], budget, packed=self.network.packed
-        ):
+        for batch in micro_batches([continuations[index] for index in mine], budget, packed=self.network.packed):
             yield mine[batch]
 
     def state_dict(self) -> dict[str, Any]:

@@ -82,9 +82,7 @@ class GRPO(OnlineTrainer):
         return updates[0] | means | figures
 
     def with_advantages(self, groups: list[Group]) -> list[_Item]:
-        totals = [
-            math.nan if each.score.total is None else each.score.total for group in groups for each in group
-        ]
+        totals = [math.nan if each.score.total is None else each.score.total for group in groups for each in group]
         advantages = group_advantages(
             torch.tensor(totals, dtype=torch.float64).view(-1, self.config.group_size),
             divide_by_std=self.objective.divide_by_std,
@@ -120,9 +118,7 @@ class GRPO(OnlineTrainer):
                 keeper.old = current.detach() if is_first else sampler
 
             advantages = torch.tensor([item.advantage for item in members], device=device)
-            losses = token_losses(
-                objective, current, keeper.old, sampler, keeper.reference, advantages, lengths
-            )
+            losses = token_losses(objective, current, keeper.old, sampler, keeper.reference, advantages, lengths)
             loss = (losses * weights[indices].to(device).repeat_interleave(lengths)).sum()
             loss.backward()
 
@@ -131,12 +127,10 @@ class GRPO(OnlineTrainer):
             if keeper.reference is not None:
                 kl_sum += k3(current.detach(), keeper.reference).sum()
 
-        losses_by_rank, kls, gaps = zip(
-            *self.cluster.gather((loss_sum.item(), kl_sum.item(), gap.item())), strict=True
-        )
+        losses_by_rank, kls, gaps = zip(*self.cluster.gather((loss_sum.item(), kl_sum.item(), gap.item())), strict=True)
         return {
             "loss": sum(losses_by_rank),
-            "grad_norm": self.learner.step(self.lr),
+            "grad_norm": self.descend(),
             "kl": sum(kls) / int(all_lengths.sum()) if items else None,
             "sampler_gap": max(gaps),
         }
@@ -146,9 +140,7 @@ class GRPO(OnlineTrainer):
         total = 0.0
         for batch in self.my_batches([sample.continuation for sample in samples]):
             members = [samples[index] for index in batch]
-            reference = self.policy.reference_logprobs(
-                [each.continuation for each in members], self.config.temperature
-            )
+            reference = self.policy.reference_logprobs([each.continuation for each in members], self.config.temperature)
             total += k3(self.sampler_logprobs(members), reference).sum().item()
         return sum(self.cluster.gather(total)) / sum(len(sample.reply.tokens) for sample in samples)
 

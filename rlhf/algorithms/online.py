@@ -66,9 +66,7 @@ class OnlineTrainer(ModelTrainer):
     def __init__(self, config: OnlineConfig, job: OnlineJob, *others: nn.Module) -> None:
         self.policy, self.rewards = job.policy, job.rewards
         super().__init__(config, job.cluster, job.data, job.policy.network, *others)
-        self.collector = Collector(
-            self.network, job.policy.codec, job.rewards, job.cluster, config.max_new_tokens
-        )
+        self.collector = Collector(self.network, job.policy.codec, job.rewards, job.cluster, config.max_new_tokens)
         self.last_step = self.rewards.state.max_steps = config.steps
         self.prompts_used = 0
 
@@ -99,9 +97,7 @@ class OnlineTrainer(ModelTrainer):
         }
         self.step += 1
         shown = enumerate(groups[:LOGGED_GROUPS])
-        return Outcome(
-            figures, [{"group": index, **each.as_row()} for index, group in shown for each in group]
-        )
+        return Outcome(figures, [{"group": index, **each.as_row()} for index, group in shown for each in group])
 
     def minibatches(self, count: int) -> Iterator[list[int]]:
         """Indices for each update. Every pass uses the same runs, which keep groups together, in a new order."""

@@ -115,9 +115,7 @@ def _delimited_rows(file: IO[bytes], columns: Columns) -> Rows:
     delimiter = max(",;\t|", key=names_found)
     header = next((line for line in top if any(map(columns.knows, line.split(delimiter)))), "")
     padded = f"{delimiter} " in header  # "a, b, c": the spaces belong to the separator
-    reader = csv.reader(
-        _bounded(chain(top, lines)), delimiter=delimiter, strict=True, skipinitialspace=padded
-    )
+    reader = csv.reader(_bounded(chain(top, lines)), delimiter=delimiter, strict=True, skipinitialspace=padded)
 
     def records() -> Iterator[tuple[str, list[str]]]:
         line = 1
@@ -127,9 +125,7 @@ def _delimited_rows(file: IO[bytes], columns: Columns) -> Rows:
                 line = reader.line_num + 1
         except csv.Error as error:
             advice = "Put a cell that has a quote in quotes, and double the quotes inside it"
-            raise UserError(
-                f"line {line}: {_TOO_LONG if 'limit' in str(error) else f'{error}. {advice}'}."
-            ) from None
+            raise UserError(f"line {line}: {_TOO_LONG if 'limit' in str(error) else f'{error}. {advice}'}.") from None
 
     return _under_header(records(), columns)
 

@@ -68,9 +68,7 @@ def load_tables(
     return train, held_out
 
 
-def _examples(
-    split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False
-) -> Iterator[Example]:
+def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:
     columns = Columns(config.columns)
     dropped: Counter[str] = Counter()
     count, shape = 0, ""
@@ -83,9 +81,7 @@ def _examples(
             row = columns.rename(given)
             kind = kind or kind_of(row)
             for example in examples_in(row, kind, place, None if keep_all else dropped):
-                shape = shape or listing(
-                    name for name in row if name not in example.columns or columns.knows(name)
-                )
+                shape = shape or listing(name for name in row if name not in example.columns or columns.knows(name))
                 count += 1
                 yield example.with_suffix(config.prompt_suffix)
         except UserError as error:
@@ -93,10 +89,5 @@ def _examples(
 
     losses = ", ".join(f"{number:,} {what}" for what, number in dropped.items())
     if not count:
-        raise UserError(
-            f"{split.name} has no usable rows" + (f": it holds {losses}." if losses else ": it is empty.")
-        )
-    say(
-        f"{split.name}: {count:,} {kind}, from the columns {shape}."
-        + (f" Dropped {losses}." if losses else "")
-    )
+        raise UserError(f"{split.name} has no usable rows" + (f": it holds {losses}." if losses else ": it is empty."))
+    say(f"{split.name}: {count:,} {kind}, from the columns {shape}." + (f" Dropped {losses}." if losses else ""))

@@ -38,9 +38,7 @@ def as_text(cell: Any, column: str) -> str:
     if isinstance(cell, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in cell):
         cell = "".join(str(part.get("text")) for part in cell)
     if not isinstance(cell, str):
-        raise UserError(
-            f"{column!r} should hold text, but holds {'nothing' if is_missing(cell) else brief(cell)}."
-        )
+        raise UserError(f"{column!r} should hold text, but holds {'nothing' if is_missing(cell) else brief(cell)}.")
     if len(cell) > MAX_ROW_CHARACTERS:
         raise UserError(f"{column!r} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
     if not cell.isascii() and re.search("[\ud800-\udfff]", cell):
@@ -64,11 +62,7 @@ def as_messages(cell: Any, column: str) -> list[Message] | None:
 
 
 def _message(given: Any, column: str) -> Message:
-    fields = (
-        {str(key).strip().lower(): value for key, value in given.items()}
-        if isinstance(given, Mapping)
-        else {}
-    )
+    fields = {str(key).strip().lower(): value for key, value in given.items()} if isinstance(given, Mapping) else {}
     role = fields.pop("role", None) or fields.pop("from", None)
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     if role is None:

@@ -181,9 +181,7 @@ class _RowReader:
         for first, second, label_names, labels in names.CONTESTS:
             if first in row and second in row and (label := self.one_of(label_names, "winner")):
                 winner = _winner(row.pop(label), label, labels or _WINNERS)
-                return [
-                    (i == winner, self.reply(row.pop(name), name)) for i, name in enumerate((first, second))
-                ]
+                return [(i == winner, self.reply(row.pop(name), name)) for i, name in enumerate((first, second))]
         if _has_pair(row) and (name := self.one_of(names.CANDIDATES, "replies")):
             return self.take_list(name)
         raise self.lacking()
@@ -191,9 +189,7 @@ class _RowReader:
     def take_list(self, name: str) -> list[tuple[float, _Reply]]:
         items = self.row.pop(name)
         if not 2 <= len(items) <= MAX_RANKED_REPLIES:
-            raise UserError(
-                f"{name!r} should hold 2 to {MAX_RANKED_REPLIES} replies, but holds {len(items)}."
-            )
+            raise UserError(f"{name!r} should hold 2 to {MAX_RANKED_REPLIES} replies, but holds {len(items)}.")
         if column := self.one_of((*names.SCORES, *names.RANKS), "scores"):
             numbers = self.row.pop(column)
             if not isinstance(numbers, list) or len(numbers) != len(items):
@@ -208,18 +204,14 @@ class _RowReader:
         ]
         return [(merit, self.reply(cell, name)) for merit, cell in zip(merits, cells, strict=True)]
 
-    def join(
-        self, prompt: list[Message] | None, replies: Sequence[_Reply]
-    ) -> tuple[list[Message], tuple[str, ...]]:
+    def join(self, prompt: list[Message] | None, replies: Sequence[_Reply]) -> tuple[list[Message], tuple[str, ...]]:
         """The whole prompt, and each reply's text. A reply given as a conversation may hold the prompt."""
         contexts, texts = [], []
         for reply in replies:
             if isinstance(reply, str):
                 reply = [{"role": "assistant", "content": reply}]
             elif reply[-1]["role"] != "assistant":
-                raise UserError(
-                    f"a reply should end with the assistant's message, not the {reply[-1]['role']}'s."
-                )
+                raise UserError(f"a reply should end with the assistant's message, not the {reply[-1]['role']}'s.")
             contexts.append(reply[:-1])
             texts.append(reply[-1]["content"])
         if contexts[0] != contexts[-1]:

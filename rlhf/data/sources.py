@@ -81,16 +81,12 @@ def _folder(folder: Path, columns: Columns) -> dict[str, Split]:
             shards.setdefault(re.sub(r"[-_]\d+(-of-\d+.*)?$", "", stem), []).append(path)
     for paths in shards.values():
         if len({"".join(path.suffixes[-2:]) for path in paths}) > 1:
-            raise UserError(
-                f"{folder} has {listing(path.name for path in paths)}. Keep one, or give one file."
-            )
+            raise UserError(f"{folder} has {listing(path.name for path in paths)}. Keep one, or give one file.")
     return {name: _files(str(paths[0]), paths, columns) for name, paths in shards.items()}
 
 
 def _files(name: str, paths: Sequence[Path], columns: Columns) -> Split:
-    return Split(
-        name, lambda: ((f"{path}, {place}", row) for path in paths for place, row in read_rows(path, columns))
-    )
+    return Split(name, lambda: ((f"{path}, {place}", row) for path in paths for place, row in read_rows(path, columns)))
 
 
 def _in_memory(name: str, rows: Iterable[Any]) -> Split:

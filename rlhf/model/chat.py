@@ -27,9 +27,7 @@ class Codec:
         """A conversation as the model reads it; with `open_reply`, ready for the assistant to answer."""
         if self.is_chat:
             try:
-                return self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=open_reply
-                )
+                return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
             except TemplateError as error:
                 raise UserError(f"{place}: the model's chat template refuses this row: {error}") from None
         return "\n\n".join(message["content"] for message in messages)

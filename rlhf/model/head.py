@@ -40,8 +40,8 @@ class Head:
         """log softmax(logits / temperature) at `targets`. [N, H], [N] → [N]."""
         weight, bias, device = self.projection.weight, self.projection.bias, hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        bias = None if bias is None else bias.to(dtype)
-        return _ChunkedLogprobs.apply(hidden.to(dtype), weight.to(dtype), bias, targets, self, temperature)
+        operands = (None if each is None else each.to(dtype) for each in (hidden, weight, bias))
+        return _ChunkedLogprobs.apply(*operands, targets, self, temperature)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -15,7 +15,7 @@ from transformers.utils import find_adapter_config_file
 
 from classic.runtime.errors import UserError, first_line
 
-ModelSource = str | PreTrainedModel | PeftModel
+ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
 
 transformers.logging.disable_progress_bar()
 
@@ -28,9 +28,7 @@ def locate(name: str) -> str:
     if (path / "model").is_dir() and (path / "metrics.jsonl").exists():
         return str(path / "model")
     if (path / "metrics.jsonl").exists():
-        raise UserError(
-            f"The run in {name} has not finished, so it has no model yet. Finish it with --resume."
-        )
+        raise UserError(f"The run in {name} has not finished, so it has no model yet. Finish it with --resume.")
     if path.is_file() or (name.startswith((".", "/", "~")) and not path.exists()):
         raise UserError(f"There is no model folder at {name}.")
     return str(path) if path.exists() else name
@@ -91,11 +89,7 @@ def _from_pretrained(
             place, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
         )
     trunk = f"{model.base_model_prefix}."
-    missing = [
-        key
-        for key in report["missing_keys"]
-        if not new_head or (key.startswith(trunk) and "pooler" not in key)
-    ]
+    missing = [key for key in report["missing_keys"] if not new_head or (key.startswith(trunk) and "pooler" not in key)]
     if missing:
         raise UserError(
             f"{place} is not a trained {type(model).__name__}: it has no weights for {min(missing)}, "

@@ -66,9 +66,7 @@ class Network:
             if not self.packed:
                 return self._padded(self.model.base_model, "last_hidden_state", continuations)
             layout = pack([inputs_of(each) for each in continuations], self.device)
-            places = [
-                path[predicting_places(each)] for each, path in zip(continuations, layout.paths, strict=True)
-            ]
+            places = [path[predicting_places(each)] for each, path in zip(continuations, layout.paths, strict=True)]
             return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
 
     def logprobs(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Tensor:
@@ -88,8 +86,6 @@ class Network:
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
         outputs = model(input_ids=tokens, attention_mask=mask, use_cache=False)[output]
         places = [
-            row * tokens.shape[1] + place
-            for row, each in enumerate(continuations)
-            for place in predicting_places(each)
+            row * tokens.shape[1] + place for row, each in enumerate(continuations) for place in predicting_places(each)
         ]
         return outputs.flatten(0, 1)[places]

@@ -74,9 +74,7 @@ def _attend_tile(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: 
     if not grouped:
         key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
     if layer.softcap is None:
-        output = functional.scaled_dot_product_attention(
-            query, key, value, mask, scale=layer.scale, enable_gqa=grouped
-        )
+        output = functional.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=grouped)
     else:
         scores = soft_cap(query @ key.mT * layer.scale, layer.softcap) + mask
         output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

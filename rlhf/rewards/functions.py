@@ -54,9 +54,7 @@ class FunctionReward(Reward):
         except Exception as error:
             culprit = next((reply for reply in replies if self._fails_alone(reply, state)), None)
             where = culprit.example.place if culprit else f"the batch from {replies[0].example.place}"
-            raise UserError(
-                f"The reward function {self.name} failed on {where}: {_describe(error)}"
-            ) from error
+            raise UserError(f"The reward function {self.name} failed on {where}: {_describe(error)}") from error
 
         scores = scores.tolist() if hasattr(scores, "tolist") else scores
         if not isinstance(scores, list | tuple) or len(scores) != len(replies):

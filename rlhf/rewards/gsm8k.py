@@ -15,9 +15,7 @@ _NUMBER = re.compile(
     r"(?P<value>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>0*[1-9]\d*))?"
 )
-_HASHES = re.compile(
-    r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:]{0,9})?(?=[$€£]?-?[$€£]?\.?\d)", re.I
-)
+_HASHES = re.compile(r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:]{0,9})?(?=[$€£]?-?[$€£]?\.?\d)", re.I)
 _BOXED = re.compile(r"\\boxed\s?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _ALTERNATIVE = re.compile(r"\s?(?:,|;|or|and)? ?-?\d")
 _MAX_DIGITS = 100
@@ -61,13 +59,9 @@ def gold_answer(example: Example) -> Fraction:
     answer = example.columns["answer"]
     text = f"{answer:f}" if isinstance(answer, float) else str(answer)
     if re.fullmatch(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*", text):
-        raise UserError(
-            f"{example.place}: the answer {brief(answer)} has a decimal comma. Write it with a point."
-        )
+        raise UserError(f"{example.place}: the answer {brief(answer)} has a decimal comma. Write it with a point.")
     if (gold := final_answer(text)) is None:
-        raise UserError(
-            f"{example.place}: the gsm8k reward needs a number in 'answer', which is {brief(answer)}."
-        )
+        raise UserError(f"{example.place}: the gsm8k reward needs a number in 'answer', which is {brief(answer)}.")
     return gold
 
 

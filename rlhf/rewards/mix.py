@@ -23,9 +23,7 @@ class Score:
 
 class RewardMix:
     def __init__(self, sources: RewardSource | Sequence[RewardSource]) -> None:
-        is_one = not isinstance(sources, list | tuple) or (
-            len(sources) == 2 and isinstance(sources[1], int | float)
-        )
+        is_one = not isinstance(sources, list | tuple) or (len(sources) == 2 and isinstance(sources[1], int | float))
         self.parts: dict[str, tuple[Reward, float]] = {}
         for source in [sources] if is_one else sources:  # type: ignore[union-attr]
             reward, weight = _load(source)  # type: ignore[arg-type]
@@ -55,9 +53,7 @@ class RewardMix:
         return scores
 
     def measures(self, reply: Reply) -> dict[str, float]:
-        return {
-            name: value for reward, _ in self.parts.values() for name, value in reward.measures(reply).items()
-        }
+        return {name: value for reward, _ in self.parts.values() for name, value in reward.measures(reply).items()}
 
     def logged(self) -> dict[str, float]:
         """What the functions last passed to `log_metric`."""

@@ -55,9 +55,7 @@ class Collector:
     ) -> list[Group]:
         """A scored group for each example. Every process gets them all."""
         mine = slice(self.cluster.rank, None, self.cluster.size)
-        requests = [
-            self._request(example, seed) for example, seed in zip(examples[mine], seeds[mine], strict=True)
-        ]
+        requests = [self._request(example, seed) for example, seed in zip(examples[mine], seeds[mine], strict=True)]
         stops = stop_tokens(self.network, self.codec.tokenizer)
         groups = generate(self.network, requests, group_size, temperature, stops)
 
@@ -81,9 +79,7 @@ class Collector:
                 members, replies, self.rewards.score(replies), strict=True
             )
         ]
-        return self.cluster.interleave(
-            [samples[at : at + group_size] for at in range(0, len(samples), group_size)]
-        )
+        return self.cluster.interleave([samples[at : at + group_size] for at in range(0, len(samples), group_size)])
 
     def evaluate(self, examples: Sequence[Example], temperature: float) -> Outcome:
         """One completion for each example, with the same draws whenever it is called."""

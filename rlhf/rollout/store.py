@@ -58,9 +58,7 @@ class Prefill:
         self.store, self.prompts = store, prompts
         self.places = torch.cat(prompts.paths)
         self.positions = prompts.positions[self.places]
-        self.slots = torch.cat(
-            [torch.full_like(path, slot) for path, slot in zip(prompts.paths, slots, strict=True)]
-        )
+        self.slots = torch.cat([torch.full_like(path, slot) for path, slot in zip(prompts.paths, slots, strict=True)])
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stored = self.store.layer(layer.index, key, value)

@@ -38,9 +38,7 @@ def test_gae_spreads_a_final_score_backwards():
 @pytest.mark.parametrize(("terminated", "expected"), [(False, 10.0), (True, 1.0)])
 def test_the_next_episode_never_reaches_an_advantage(terminated, expected):
     ended = tensor([True, False])
-    advantages = gae(
-        tensor([1.0, 500]), torch.zeros(2), tensor([10.0, 7]), ended & terminated, ended, 0.9, 0.95
-    )
+    advantages = gae(tensor([1.0, 500]), torch.zeros(2), tensor([10.0, 7]), ended & terminated, ended, 0.9, 0.95)
     assert advantages[0] == expected
 
 

@@ -64,9 +64,7 @@ class TestKLByEnumeration:
         assert_close((value, gradient), (self.exact(False)[0], torch.zeros_like(gradient)))
 
     def test_k2_has_the_right_gradient(self):
-        assert_close(
-            self.expected_value_and_gradient(lambda c: k2(c, self.reference))[1], self.exact(False)[1]
-        )
+        assert_close(self.expected_value_and_gradient(lambda c: k2(c, self.reference))[1], self.exact(False)[1])
 
     def test_plain_k3_has_the_gradient_of_the_other_kl(self):
         actual = self.expected_value_and_gradient(lambda current: k3(current, self.reference))

@@ -58,9 +58,7 @@ def test_the_run_folder():
 
     summary, config = (json.loads(Path(f"run/{name}.json").read_text()) for name in ("summary", "config"))
     assert summary["world_size"] == 1
-    assert {"accuracy", "strict_accuracy", "finished", "reward"} <= summary["before"].keys() & summary[
-        "after"
-    ].keys()
+    assert {"accuracy", "strict_accuracy", "finished", "reward"} <= summary["before"].keys() & summary["after"].keys()
     assert (config["format_version"], config["setup"]["kl_coef"]) == (1, 0.04)
     assert "torch" in config["versions"]
     held_out = {row["prompt"] for row in read_lines("run/evaluation/after.jsonl")}
@@ -81,9 +79,7 @@ def test_an_earlier_run_is_never_overwritten(capsys):
     main([*GRPO, "--out", "run"])
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.name != ".lock"}
     assert "--resume" in refusal(main, [*GRPO, "--out", "run"], capsys)
-    assert "--seed was 0 and is now 5" in refusal(
-        main, [*GRPO, "--out", "run", "--resume", "--seed", "5"], capsys
-    )
+    assert "--seed was 0 and is now 5" in refusal(main, [*GRPO, "--out", "run", "--resume", "--seed", "5"], capsys)
     write_lines("sums.jsonl", SUMS[1:])
     assert "its data was" in refusal(main, [*GRPO, "--out", "run", "--resume"], capsys)
     assert {path: path.read_bytes() for path in before} == before
@@ -126,9 +122,7 @@ def test_a_mistake_is_named_and_leaves_no_run_behind(flags, told, capsys):
 
 def test_score_prints_a_line_a_row(capsys):
     write_lines("rows.jsonl", [{"prompt": "?", "completion": text, "answer": "4"} for text in ("4", "5", "")])
-    write_lines(
-        "pairs.jsonl", [{"prompt": "?", "chosen": "4", "rejected": text, "answer": "4"} for text in "54"]
-    )
+    write_lines("pairs.jsonl", [{"prompt": "?", "chosen": "4", "rejected": text, "answer": "4"} for text in "54"])
     for file in ("rows.jsonl", "pairs.jsonl"):
         main(["score", "--reward", "gsm8k", "--data", file])
     assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == [
@@ -190,9 +184,7 @@ def test_the_gpu_check_passes_small(capsys):
 
 def test_the_gpu_check_fails_when_the_mask_is_wrong(monkeypatch):
     monkeypatch.setattr("rlhf.rollout.store.additive_mask", lambda visible, dtype: visible.to(dtype))
-    assert not gpu_check.check_parity("llama", gpu_check.torch.device("cpu"), gpu_check.torch.float32)[
-        "passed"
-    ]
+    assert not gpu_check.check_parity("llama", gpu_check.torch.device("cpu"), gpu_check.torch.float32)["passed"]
 
 
 def test_the_bundled_problems_are_right_and_the_splits_share_no_sum():

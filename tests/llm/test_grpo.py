@@ -84,21 +84,14 @@ def test_micro_batches_change_nothing(variant, tokens):
 
 
 def flat_for_most(prompts, completion_ids):
-    return [
-        score if "!!!!" in prompt else 0.35
-        for prompt, score in zip(prompts, varying(completion_ids), strict=True)
-    ]
+    return [score if "!!!!" in prompt else 0.35 for prompt, score in zip(prompts, varying(completion_ids), strict=True)]
 
 
 def test_groups_with_no_gradient_are_skipped_exactly():
     def two_steps(kl_coef):
-        trainer = grpo_trainer(
-            objects(reward=flat_for_most), kl_coef=kl_coef, lora_rank=0, prompts_per_step=8
-        )
+        trainer = grpo_trainer(objects(reward=flat_for_most), kl_coef=kl_coef, lora_rank=0, prompts_per_step=8)
         gradients, trained, logprobs = watch_gradients(trainer), [], trainer.network.logprobs
-        trainer.network.logprobs = lambda batch, temperature: (
-            trained.extend(batch) or logprobs(batch, temperature)
-        )
+        trainer.network.logprobs = lambda batch, temperature: trained.extend(batch) or logprobs(batch, temperature)
         trainer.advance()
         return gradients, len(trained)
 
@@ -183,9 +176,7 @@ def test_dropout_never_enters_a_ratio(family):
 def test_activation_checkpointing_changes_no_rollout_and_no_gradient(lora_rank):
     plain, lean = (run_grpo(lora_rank=lora_rank, activation_checkpointing=on).path for on in (False, True))
     assert read_lines(plain / "samples.jsonl") == read_lines(lean / "samples.jsonl")
-    assert without_times(read_lines(plain / "metrics.jsonl")) == without_times(
-        read_lines(lean / "metrics.jsonl")
-    )
+    assert without_times(read_lines(plain / "metrics.jsonl")) == without_times(read_lines(lean / "metrics.jsonl"))
 
 
 def test_a_step_that_is_not_finite_never_reaches_the_weights():
@@ -244,8 +235,6 @@ def test_a_model_object_is_left_as_it_was():
 
 
 def test_a_completion_stops_where_the_context_ends():
-    given = objects(
-        tiny_model("gpt2", max_position_embeddings=24), data=[{"prompt": "x" * 14}, {"prompt": "y"}]
-    )
+    given = objects(tiny_model("gpt2", max_position_embeddings=24), data=[{"prompt": "x" * 14}, {"prompt": "y"}])
     samples = read_lines(run_grpo(given).path / "samples.jsonl")
     assert max(row["tokens"] for row in samples if row["prompt"] != "y") == 4

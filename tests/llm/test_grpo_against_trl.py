@@ -25,9 +25,7 @@ TRL_SETTINGS = {
         "epsilon_high": 4e-4,
     },
 }
-CASES = [(family, "grpo") for family in (*FAST_FAMILIES, "lfm2")] + [
-    ("llama", each) for each in list(TRL_SETTINGS)[1:]
-]
+CASES = [(family, "grpo") for family in (*FAST_FAMILIES, "lfm2")] + [("llama", each) for each in list(TRL_SETTINGS)[1:]]
 
 
 def nudge(model, seed):
@@ -86,6 +84,4 @@ def test_loss_and_gradient_equal_trls(family, variant):
 
     assert figures["sampler_gap"] > 0.05
     assert figures["loss"] == pytest.approx(expected.item(), abs=1e-5)
-    assert_close(
-        list(gradients[0].values()), [each.grad for each in theirs.model.parameters()], atol=2e-5, rtol=1e-3
-    )
+    assert_close(list(gradients[0].values()), [each.grad for each in theirs.model.parameters()], atol=2e-5, rtol=1e-3)

@@ -98,9 +98,7 @@ def test_the_head_gives_the_same_in_many_chunks(monkeypatch):
     expected = (2 * torch.tanh(layer(hidden) * 3 / 2) / 0.5).log_softmax(-1)[range(5), targets]
     actual = Head(layer, 3.0, 2.0).logprobs(hidden, targets, 0.5)
     assert_close(actual, expected)
-    assert_close(
-        *(torch.autograd.grad(each @ weights, [hidden, *layer.parameters()]) for each in (actual, expected))
-    )
+    assert_close(*(torch.autograd.grad(each @ weights, [hidden, *layer.parameters()]) for each in (actual, expected)))
 
 
 def test_logits_0_and_1_at_temperature_one_half():

@@ -50,9 +50,7 @@ def test_sampling_follows_the_models_distribution(family):
     pairs = torch.cartesian_prod(torch.arange(16), torch.arange(16))
     logits = stock(torch.cat([torch.tensor([prompt]).expand(256, -1), pairs], 1)).logits[:, -3:-1]
     expected = draws * (logits / 0.8).softmax(-1).gather(2, pairs[..., None]).prod(1)[:, 0].detach()
-    counts = torch.bincount(
-        torch.tensor([16 * each.tokens[0] + each.tokens[1] for each in group]), minlength=256
-    )
+    counts = torch.bincount(torch.tensor([16 * each.tokens[0] + each.tokens[1] for each in group]), minlength=256)
 
     common = expected >= 5
     cells = int(common.sum())
@@ -77,18 +75,14 @@ def test_samples_do_not_depend_on_the_schedule(max_rows):
 
 def test_the_seed_decides_and_the_global_generator_is_left_alone():
     network, state = network_of(tiny_model()), torch.get_rng_state()
-    first, again, other = (
-        tokens_of(generate(network, [Request([1], 9, (s,))], 2, 1.0, ())) for s in (0, 0, 1)
-    )
+    first, again, other = (tokens_of(generate(network, [Request([1], 9, (s,))], 2, 1.0, ())) for s in (0, 0, 1))
     assert first == again != other
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_each_prompt_is_computed_once_and_rows_are_kept_full():
     network, sizes = network_of(tiny_model()), []
-    network.model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: sizes.append(ids[0].numel())
-    )
+    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     groups = generate(network, [Request(list(range(4, 24)), 14)], 30, 1.0, STOPS, max_rows=4)
     assert sizes[0] == 20
     assert sum(sizes[1:]) == sum(len(each.tokens) - 1 for each in groups[0])
@@ -132,9 +126,7 @@ def test_a_checkpoints_sampling_settings_never_reach_a_rollout(family):
         min_new_tokens=12,
         suppress_tokens=STOPS,
     )
-    expected, actual = (
-        generate(network_of(model), REQUESTS, 3, 1.0, STOPS) for model in (plain, opinionated)
-    )
+    expected, actual = (generate(network_of(model), REQUESTS, 3, 1.0, STOPS) for model in (plain, opinionated))
     assert actual == expected
 
 

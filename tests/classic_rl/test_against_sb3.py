@@ -1,0 +1,126 @@
+"""One update from the same weights, on the same batch, must end where Stable-Baselines3's does."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from torch.testing import assert_close
+
+from classic.batch import Batch
+from classic.envs.task import Task
+from classic.envs.vector import Envs
+from classic.normalisers import RewardScaler
+from tests.classic_rl.support import trainer_for
+
+PLAIN = {
+    "anneal_lr": False,
+    "normalise_observations": False,
+    "normalise_rewards": False,
+    "gamma": 0.9,
+    "lr": 3e-3,
+}
+
+
+def weights(*modules):
+    return [weight for module in modules for weight in module.parameters()]
+
+
+@torch.no_grad()
+def copy_into(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        mine.copy_(other)
+
+
+def rollout_of(env, steps, act):
+    envs = Envs(Task(env), 2, own_seeds=True)
+    envs.reset([0, 1])
+    with torch.no_grad():
+        return Batch.of([envs.step(act) for _ in range(steps)], torch.device("cpu"))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_ppo(env):
+    shared = {"batch_size": 128, "gae_lambda": 0.8}
+    ours = trainer_for("ppo", env, epochs=10, entropy_coef=0.01, clip=0.05, **PLAIN, **shared).algorithm
+    options = {"n_steps": 64, "n_epochs": 10, "ent_coef": 0.01, "clip_range": 0.05, "gamma": 0.9, "seed": 0}
+    theirs = sb3.PPO("MlpPolicy", make_vec_env(env, 2), 3e-3, **options, **shared)
+    theirs.set_logger(Logger(None, []))
+    policy, buffer = theirs.policy, theirs.rollout_buffer
+    networks = (
+        policy.mlp_extractor.policy_net,
+        policy.action_net,
+        policy.mlp_extractor.value_net,
+        policy.value_net,
+    )
+    their_weights = ([policy.log_std] if env == "Pendulum-v1" else []) + weights(*networks)
+    copy_into(ours.optimiser.weights, their_weights)
+
+    rollout = rollout_of(env, 64, ours.act)
+    starts = np.ones(2)
+    with torch.no_grad():
+        for observations, actions, rewards, _, _, ended, _ in zip(*rollout, strict=True):
+            values, logprobs, _ = policy.evaluate_actions(observations, actions)
+            buffer.add(observations.numpy(), actions.numpy(), rewards.numpy(), starts, values, logprobs)
+            starts = ended.numpy()
+        buffer.compute_returns_and_advantage(policy.predict_values(rollout.next_observations[-1]), starts)
+    theirs.train()
+    ours.update(rollout)
+
+    assert theirs.logger.name_to_value["train/clip_fraction"] > 0
+    assert_close(ours.optimiser.weights, their_weights, atol=2e-5, rtol=0)
+
+
+def test_sac(monkeypatch):
+    ours = trainer_for("sac", "Pendulum-v1", initial_alpha=0.5, tau=0.1, hidden=(32, 32), **PLAIN).algorithm
+    options = {
+        "tau": 0.1,
+        "gamma": 0.9,
+        "ent_coef": "auto_0.5",
+        "policy_kwargs": {"net_arch": [32, 32]},
+        "seed": 0,
+    }
+    theirs = sb3.SAC("MlpPolicy", "Pendulum-v1", 3e-3, buffer_size=1, **options)
+    theirs.set_logger(Logger(None, []))
+
+    def their_weights():
+        actor = theirs.actor
+        head = [torch.cat(pair) for pair in zip(weights(actor.mu), weights(actor.log_std), strict=True)]
+        return [
+            *weights(actor.latent_pi),
+            *head,
+            *weights(theirs.critic, theirs.critic_target),
+            theirs.log_ent_coef[0],
+        ]
+
+    our_weights = weights(ours.actor, ours.critics.trained, ours.critics.targets, ours.log_alpha)
+    copy_into(our_weights, their_weights())
+    batch = Batch(*(each.flatten(0, 1) for each in rollout_of("Pendulum-v1", 32, ours.act)))
+    batch = batch._replace(terminated=torch.arange(64) % 5 == 0)
+    samples = sb3.common.type_aliases.ReplayBufferSamples(
+        batch.observations,
+        batch.actions,
+        batch.next_observations,
+        batch.terminated.float()[:, None],
+        batch.rewards[:, None],
+    )
+    monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: samples)
+
+    torch.manual_seed(1)
+    theirs.train(gradient_steps=3)
+    ours.generator.manual_seed(1)
+    for _ in range(3):
+        ours.update(batch)
+    assert_close(our_weights, their_weights(), atol=2e-5, rtol=0)
+
+
+def test_reward_scaling():
+    theirs = sb3.common.vec_env.VecNormalize(make_vec_env("CartPole-v1", 2), gamma=0.9)
+    ours, rollout = RewardScaler(2, 0.9), rollout_of("CartPole-v1", 60, lambda _: np.zeros(2, int))
+    for rewards, ended in zip(rollout.rewards.numpy(), rollout.ended.numpy(), strict=True):
+        theirs._update_reward(rewards)
+        theirs.returns[ended] = 0
+    for half in (slice(30), slice(30, None)):
+        ours.observe(Batch(*(each[half] for each in rollout)))
+    assert_close(ours(rollout.rewards).numpy(), theirs.normalize_reward(rollout.rewards.numpy()), atol=1e-4, rtol=0)
