@@ -68,7 +68,7 @@ class Critics(nn.Module):
     def fit(self, observations: Tensor, actions: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
         inputs = torch.cat([observations, actions], 1)
         values = torch.cat([critic(inputs) for critic in self.trained], 1)
-        loss = value_loss(values, targets[:, None]).sum() / len(values)
+        loss = value_loss(values, targets[:, None].expand_as(values)).sum() / len(values)
         return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, lr)}
 
     def move_targets(self, tau: float) -> None:

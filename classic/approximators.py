@@ -25,12 +25,12 @@ class Linear(nn.Module):
         self.weight: Tensor = self.body.layers[0].weight  # type: ignore[assignment]
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.body(features)
+        return features @ self.weight.T
 
     def fit(self, features: Tensor, outputs: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
-        """A step down ½ (value − target)², averaged over the N rows, for the given output of each."""
+        """A step down ½ (value − target)² for each of the N rows, at the given output of each."""
         values = self.forward(features).gather(1, outputs[:, None]).squeeze(1)
-        self.move(features, outputs, targets - values, lr / len(values))
+        self.move(features, outputs, targets - values, min(lr, 1 / len(values)))  # so that N together cannot overshoot
         return {"loss": value_loss(values, targets)}
 
     def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:

@@ -29,6 +29,8 @@ class Batch(NamedTuple):
 
     def transitions(self, *tensors: Tensor) -> list[Tensor]:
         """The rows of each [T, E, ...] tensor that are real transitions. → [N, ...]."""
+        if self.real.all():
+            return [each.flatten(0, 1) for each in tensors]
         rows = self.real.flatten().nonzero()[:, 0]
         return [each.flatten(0, 1).index_select(0, rows) for each in tensors]
 

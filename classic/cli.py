@@ -13,7 +13,7 @@ from classic.runtime.terminal import say
 
 
 def train(args: list[str]) -> None:
-    """train an algorithm on an environment"""
+    """Train an algorithm on an environment."""
     if not args or args[0].startswith("-"):
         usage = f"usage: classic train ALGO --env ID [--help]\nALGO is one of: {' '.join(CONFIGS)}"
         if not {"-h", "--help"} & set(args):
@@ -30,12 +30,12 @@ def train(args: list[str]) -> None:
 
 
 def evaluate(args: list[str]) -> None:
-    """play a run's greedy policy"""
+    """Play a run's greedy policy."""
     print(json.dumps(api.evaluate(parse_flags(EvalConfig, named_positionals("--run", args), prog="classic eval"))))
 
 
 def validate(args: list[str]) -> None:
-    """check that algorithms learn, over several seeds"""
+    """Check that algorithms learn, over several seeds."""
     config = parse_flags(ValidateConfig, named_positionals("--algorithms", args), prog="classic validate")
     failed = False
     for verdict in api.validate(config):

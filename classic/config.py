@@ -61,9 +61,9 @@ class Config(RunConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedyConfig(Config):
-    final_epsilon: Fraction = 0.1
+    final_epsilon: Fraction = 0.2
     """The chance of a random action falls from 1 to this."""
-    exploration_fraction: Fraction = 0.5
+    exploration_fraction: Fraction = 0.3
     """The share of the run that the fall takes."""
 
     def epsilon(self, progress: float) -> float:
@@ -78,6 +78,9 @@ class OneStepConfig(Config):
     """auto is a table where observations are discrete, and otherwise a network."""
     lr: Amount | None = None  # type: ignore[assignment]
     """The step size. Default: 0.2 for a table or for linear features, and 0.001 for a network."""
+    steps: PositiveCount = 300_000
+    num_envs: PositiveCount = 4
+    eval_every: Count = 0  # the values are the result, and the last ones are the most exact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +90,6 @@ class TDConfig(OneStepConfig):
     algorithm = "td"
     policy: str | None = None
     """The run whose greedy policy is evaluated. Default: uniformly random actions."""
-    eval_every: Count = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,13 +267,17 @@ class DQNConfig(ReplayConfig, EpsilonGreedyConfig):
 
     algorithm = "dqn"
     num_envs: PositiveCount = 8
+    steps: PositiveCount = 60_000
+    lr: Amount = 2e-3
     hidden: tuple[PositiveCount, ...] = (128, 128)
+    normalise_observations: bool = True
+    replay_size: Count = 30_000
     train_every: PositiveCount = 8
     max_grad_norm: PositiveAmount | None = 10.0
     final_epsilon: Fraction = 0.05
     exploration_fraction: Fraction = 0.15
     eval_every: Count = 2500
-    sync_every: PositiveCount = 256
+    sync_every: PositiveCount = 128
     """Steps between copies to the target network."""
 
 

@@ -13,26 +13,25 @@ from classic.runtime.errors import UserError
 
 # Episodes that choose the best policy, and episodes that report on it, never share a start.
 SELECTION_SEEDS, REPORT_SEEDS = 2**32, 2**33
-_AT_ONCE = 50
+_AT_ONCE = 25
 
 
-def play(policy: Policy, episodes: int, first_seed: int) -> list[float]:
+def play(policy: Policy, envs: Envs, episodes: int, first_seed: int) -> list[float]:
     """The return of each of several episodes."""
     returns: list[float] = []
     policy.random = np.random.default_rng(first_seed)
-    for done in range(0, episodes, _AT_ONCE):
-        seeds = range(first_seed + done, first_seed + min(done + _AT_ONCE, episodes))
-        with closing(Envs(policy.task, len(seeds))) as envs:
-            totals = sum(
-                np.where(step.real, step.rewards, 0.0).astype(float) for step in envs.episodes(policy.greedy, seeds)
-            )
-        returns += np.asarray(totals).tolist()
-    return returns
+    for seed in range(first_seed, first_seed + episodes, envs.count):
+        totals = np.zeros(envs.count)
+        for step in envs.episodes(policy.greedy, range(seed, seed + envs.count)):
+            totals += step.rewards * step.real
+        returns += totals.tolist()
+    return returns[:episodes]
 
 
 def report(policy: Policy, episodes: int, seed: int) -> dict[str, float]:
     """The figures of a summary, and of `classic eval`."""
-    returns = play(policy, episodes, REPORT_SEEDS * (seed + 1))
+    with closing(Envs(policy.task, min(episodes, _AT_ONCE))) as envs:
+        returns = play(policy, envs, episodes, REPORT_SEEDS * (seed + 1))
     return {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
 
 

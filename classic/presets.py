@@ -16,7 +16,7 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "entropy_coef": 0.005,
         "eval_every": 50_000,
     },
-    ("dqn", "Acrobot-v1"): {"eval_every": 5000},
+    ("dqn", "Acrobot-v1"): {"steps": 100_000, "eval_every": 5000},
     ("sac", "HalfCheetah-v5"): {
         "steps": 30_000,
         "gamma": 0.99,

@@ -32,9 +32,10 @@ class Replay:
             step.next_observations,
             step.terminated[:, None],
         )
-        rows = np.concatenate(parts, 1)[step.real]
-        self.rows[np.arange(self.added, self.added + len(rows)) % len(self.rows)] = rows
-        self.added += len(rows)
+        for row, real in zip(np.concatenate(parts, 1), step.real, strict=True):
+            if real:
+                self.rows[self.added % len(self.rows)] = row
+                self.added += 1
 
     def sample(self, count: int, random: np.random.Generator) -> Batch:
         return self._batch(self.rows.take(random.integers(len(self), size=count), 0))

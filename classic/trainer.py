@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from classic.algorithms import ALGORITHMS
 from classic.config import Config, ReplayConfig
 from classic.envs.task import DEFAULT_TIME_LIMIT, Task
+from classic.envs.vector import Envs
 from classic.evaluation import SELECTION_SEEDS, play, report
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.errors import UserError, first_line
@@ -38,6 +40,10 @@ class ClassicTrainer(Trainer):
         self.setup = {"observations": str(task.observations.size), "actions": str(task.actions.space)}
         self.best: dict[str, Any] = {"return": -math.inf}
 
+    @cached_property
+    def selection_envs(self) -> Envs:
+        return Envs(self.algorithm.task, SELECTION_EPISODES)
+
     def advance(self) -> Outcome:
         config, loop = self.config, self.loop
         intervals = filter(None, (STEPS_A_LOG_LINE, config.eval_every, config.save_every))
@@ -62,7 +68,7 @@ class ClassicTrainer(Trainer):
         if self.step == 0:
             return self.report()
         policy = self.algorithm.policy
-        mean = fmean(play(policy, SELECTION_EPISODES, SELECTION_SEEDS))
+        mean = fmean(play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEEDS))
         if mean >= self.best["return"]:
             self.best = {"return": mean, "step": self.step, "policy": copy.deepcopy(policy.state_dict())}
         return Outcome({"return": mean})
@@ -73,6 +79,7 @@ class ClassicTrainer(Trainer):
             self.evaluate()  # the last policy competes too
             self.algorithm.policy.load_state_dict(self.best["policy"])
             kept_step = self.best["step"]
+            self.selection_envs.close()
         self.loop.envs.close()
         outcome = self.report()
         return Outcome(outcome.figures and outcome.figures | {"policy_step": kept_step})

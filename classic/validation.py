@@ -102,4 +102,4 @@ def value_error(run: str, config: Any) -> float:
         exact = exact_action_values(env, config.gamma, epsilon)
     ours = learned.outputs(np.eye(len(exact), dtype=np.float32)).numpy()
     ours, exact = ((1 - epsilon) * each.max(1) + epsilon * each.mean(1) for each in (ours, exact))
-    return float(np.abs(ours - exact).max())
+    return float(np.abs(ours - exact)[exact != 0].max())  # holes and the goal are never acted from

@@ -45,10 +45,11 @@ def minibatches(tensors: list[Tensor], size: int, random: np.random.Generator) -
 
 def epsilon_greedy(values: Tensor, epsilon: float, random: np.random.Generator) -> Tensor:
     """The best action, or with chance ε any action. [E, A] → [E]."""
-    actions, draws = values.argmax(1).cpu().numpy(), random.random(len(values))
-    exploring = draws < epsilon
-    actions[exploring] = draws[exploring] / epsilon * values.shape[1]  # below ε, a draw is uniform again
-    return torch.as_tensor(actions, device=values.device)
+    actions = values.argmax(1)
+    for row, draw in enumerate(random.random(len(actions)).tolist()):
+        if draw < epsilon:
+            actions[row] = int(draw / epsilon * values.shape[1])  # below ε, a draw is uniform again
+    return actions
 
 
 class NextActions:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 # e²⁰ is past any ratio that carries information, and far enough from overflow that 0 × ratio is 0.
 MAX_LOG_RATIO = 20.0
@@ -9,7 +10,7 @@ MAX_LOG_RATIO = 20.0
 
 def bounded(log_ratio: Tensor) -> Tensor:
     """The log-ratio, held where its exponential is finite."""
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return functional.hardtanh(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO)  # a clamp with a quicker gradient
 
 
 def surrogate(log_ratio: Tensor, advantages: Tensor) -> Tensor:
@@ -19,8 +20,10 @@ def surrogate(log_ratio: Tensor, advantages: Tensor) -> Tensor:
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
     """−min(wA, clip(w, 1 − ε_low, 1 + ε_high) A) (Schulman et al. 2017). Tensors are [...]."""
-    ratio = bounded(log_ratio).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
+    ratio, costs = bounded(log_ratio).exp(), -advantages
+    # The clipped term wins only where the ratio is at a bound, so it never has a gradient.
+    plain, clipped = ratio * costs, ratio.detach().clamp(1 - clip_low, 1 + clip_high) * costs
+    return torch.where(plain >= clipped, plain, clipped)
 
 
 def sequence_log_ratio(log_ratio: Tensor, lengths: Tensor) -> Tensor:

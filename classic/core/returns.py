@@ -4,13 +4,14 @@
 reason, a time limit included. Termination cuts the bootstrap; any end cuts a sum over time.
 """
 
+import torch
 from torch import Tensor
 
 
 def discounted_returns(rewards: Tensor, ended: Tensor, gamma: float) -> Tensor:
     """Gₜ = Σₗ γˡ rₜ₊ₗ, up to the end of each episode. Tensors are [T, ...]."""
     returns = rewards.clone()
-    discounts = gamma * (~ended).to(rewards.dtype)
+    discounts = torch.full_like(rewards, gamma).masked_fill_(ended, 0.0)
     # Each round doubles how far every sum reaches, so T steps take log₂ T tensor operations.
     reach = 1
     while reach < len(returns):

@@ -1,12 +1,15 @@
 """The critic's loss."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def value_loss(values: Tensor, targets: Tensor) -> Tensor:
     """½ (V − target)², with the target held fixed. Tensors are [...]."""
-    return 0.5 * (values - targets.detach()).square()
+    return functional.huber_loss(values, targets.detach(), reduction="none", delta=math.inf)  # in one kernel
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:

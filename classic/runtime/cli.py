@@ -43,19 +43,19 @@ def named_positionals(flag: str, args: list[str]) -> list[str]:
 
 def _merge_repeats(args: list[str]) -> list[str]:
     """Read `--reward a --reward b` as `--reward a b`; the parser alone would drop `a` without a word."""
-    merged: list[str] = []
-    rewards: list[str] = []
-    into = merged
+    others: list[str] = []
+    lists: dict[str, list[str]] = {}
+    into = others
     for arg in args:
         name, _, value = arg.partition("=")
-        if name == "--reward":
-            into = rewards
-            rewards += [value] if value else []
+        if name in ("--reward", "--judge", "--columns"):
+            into = lists.setdefault(name, [name])
+            into += [value] if value else []
             continue
         if arg.startswith("-"):
-            into = merged
+            into = others
         into.append(arg)
-    return [*merged, "--reward", *rewards] if rewards else args
+    return [*others, *(arg for merged in lists.values() for arg in merged)]
 
 
 @contextmanager

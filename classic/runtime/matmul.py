@@ -30,7 +30,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, with `product` in the forward and backward passes."""
     if _suits_onednn(inputs, weight):
-        return _Linear.apply(inputs, weight, bias)
+        return (_Linear.apply if torch.is_grad_enabled() else _onednn)(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 

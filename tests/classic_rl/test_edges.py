@@ -20,7 +20,7 @@ from classic.envs.spaces import Actions, Observations
 from classic.envs.task import Task
 from classic.envs.vector import Envs
 from classic.evaluation import play
-from classic.networks import MLP, frozen_copy
+from classic.networks import MLP, flat_gradient, frozen_copy
 from classic.normalisers import Normaliser
 from classic.optimiser import Adam
 from tests.classic_rl.support import Counter, train, trainer_for
@@ -107,7 +107,7 @@ def test_observation_statistics_are_saved_and_frozen_in_evaluation():
     policy = classic.load(run.path)
     before = frozen_copy(policy.normaliser).state_dict()
     assert before["count"] == run.summary["steps"]
-    play(policy, 3, 0)
+    play(policy, Envs(policy.task, 2), 3, 0)
     assert_close(policy.normaliser.state_dict(), before, atol=0, rtol=0)
     assert classic.evaluate(classic.EvalConfig(run=run.path))["return"] == run.summary["after"]["return"]
 
@@ -241,3 +241,21 @@ def test_an_environment_with_no_time_limit_still_ends(capsys):
 
 def test_a_factorys_own_time_limit_is_kept():
     assert Task(lambda: gymnasium.wrappers.TimeLimit(Counter(), 5000)).time_limit == 5000
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("width", [8, 256])
+def test_the_mlp_has_autograds_gradients_and_fisher_products(activation, width):
+    torch.manual_seed(0)
+    ours, inputs = MLP([5, width, width, 3], activation), torch.randn(80, 5, requires_grad=True)
+    first, second, last = ours.layers
+    weights, function = list(ours.parameters()), getattr(torch, activation)
+    vector = torch.randn(sum(each.numel() for each in weights)) / width
+
+    def derivatives(network):
+        gradients = torch.autograd.grad(network(inputs).sin().mean(), [inputs, *weights])
+        kl = Categorical(network(inputs).detach()).kl(Categorical(network(inputs))).mean()
+        return gradients, flat_gradient(flat_gradient(kl, weights, create_graph=True) @ vector, weights)
+
+    assert_close(derivatives(ours), derivatives(lambda x: last(function(second(function(first(x)))))))
+    assert_close(*(torch.autograd.grad(ours(inputs, fixed=fixed).sum(), inputs) for fixed in (True, False)))

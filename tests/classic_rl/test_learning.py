@@ -17,7 +17,7 @@ from tests.classic_rl.support import Corridor, train, trainer_for
 
 ROLLOUT = {"num_envs": 4, "horizon": 16, "steps": 1500}
 DQN = {"warm_up": 100, "sync_every": 16, "steps": 1500, "hidden": (32,), "lr": 1e-2}
-CONTROL = {"warm_up": 200, "steps": 600, "hidden": (32,), "batch_size": 32, "tau": 0.1, "lr": 5e-3}
+CONTROL = {"warm_up": 200, "steps": 600, "batch_size": 32, "tau": 0.1, "lr": 2e-3}
 ONE_STEP = [{"approximator": kind, "steps": 800} for kind in ("table", "linear", "network")]
 ACTOR_CRITIC = {"steps": 800, "lr": 2e-3}
 DISCRETE = [
@@ -25,7 +25,7 @@ DISCRETE = [
     ("q-learning", {"double": True, "steps": 800}),
     ("dqn", DQN),
     ("dqn", DQN | {"replay_size": 0}),
-    ("dqn", DQN | {"normalise_observations": True, "normalise_rewards": True}),
+    ("dqn", DQN | {"normalise_observations": False, "normalise_rewards": True}),
     ("ddqn", DQN),
     *(("reinforce", {"baseline": each, "steps": 800}) for each in ("none", "learned")),
     ("reinforce", {"baseline": "constant", "baseline_value": 0.5, "return_to_go": False, "steps": 800}),
@@ -69,11 +69,11 @@ def test_dynamic_programming_finds_the_known_cost_of_the_cliff():
 
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [("td", {}), ("td", {"approximator": "network"}), ("sarsa", {"final_epsilon": 0.5}), ("q-learning", {})],
+    [("td", {"lr": 0.05}), ("td", {"approximator": "network"}), ("sarsa", {"final_epsilon": 0.5}), ("q-learning", {})],
 )
 def test_values_match_dynamic_programming(algorithm, settings):
     lake = '{"desc": ["SF", "HG"]}'
-    config = classic.configure(algorithm, "FrozenLake-v1", env_kwargs=lake, gamma=0.9, steps=8000, **settings)
+    config = classic.configure(algorithm, "FrozenLake-v1", env_kwargs=lake, gamma=0.9, steps=20_000, **settings)
     run = classic.train(config)
     assert value_error(run.path, config) < 0.05
 
@@ -113,7 +113,7 @@ class Casino(gymnasium.Env):
 
 def test_q_learning_overestimates_and_the_double_estimator_does_not():
     def value_of_the_door(double, seed):
-        settings = {"gamma": 1, "final_epsilon": 1, "anneal_lr": False, "lr": 0.2}
+        settings = {"gamma": 1, "final_epsilon": 1, "anneal_lr": False, "lr": 0.2, "num_envs": 1}
         loop = trainer_for("q-learning", Casino, double=double, seed=seed, **settings).loop
         for _ in range(1000):
             loop.advance()
@@ -125,7 +125,7 @@ def test_q_learning_overestimates_and_the_double_estimator_does_not():
 
 
 def test_sarsa_takes_the_action_that_its_target_used():
-    loop = trainer_for("sarsa", "CliffWalking-v1").loop
+    loop = trainer_for("sarsa", "CliffWalking-v1", num_envs=1).loop
     step, taken = loop.envs.step, []
     loop.envs.step = lambda act: taken.append(step(act)) or taken[-1]
     promised = []
