@@ -5,10 +5,10 @@ from typing import Annotated
 
 import tyro
 
-from benchmarks import classic_rl, grpo
+from benchmarks import classic_rl, offline, online
 from benchmarks.harness import Options, compare
 
-ROWS = grpo.ROWS | classic_rl.ROWS
+ROWS = online.ROWS | offline.ROWS | classic_rl.ROWS
 
 
 def main(

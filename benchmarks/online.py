@@ -1,17 +1,19 @@
-"""GRPO against TRL's GRPOTrainer, in completion tokens a second."""
+"""GRPO and PPO against TRL, on GSM8K's prompts."""
 
-import json
+import subprocess
+import sys
 import tempfile
-import time
 import zlib
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import rlhf
 from benchmarks.harness import Options, Row
+from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds
 
-GROUP_SIZE = 8
+GRPO_PROMPTS, GROUP_SIZE, GRPO_TOKENS, GRPO_KL = 4, 8, 256, 0.04
+PPO_PROMPTS, PPO_TOKENS, PPO_EPOCHS = 16, 48, 2
+LAST_TRL_WITH_PPO = "trl==1.12.0"
 
 
 def varying(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -19,95 +21,100 @@ def varying(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(str(tokens).encode()) / 2**32 for tokens in completion_ids]
 
 
-@dataclass(frozen=True)
-class Workload:
-    prompts: int = 4
-    new_tokens: int = 256
-    kl_coef: float = 0.04
-    peer_micro_batch: int = 1
+def prompts(options: Options, count: int) -> list[dict[str, Any]]:
+    """Exactly one step's worth, so that both sides see the same prompts however they shuffle."""
+    return list(islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), count))
 
-    def rows(self, options: Options) -> list[dict[str, Any]]:
-        """Exactly one step's worth, so that both sides see the same prompts however they shuffle."""
-        return list(islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), self.prompts))
 
-    def ours(self, options: Options) -> float:
-        with tempfile.TemporaryDirectory() as out:
-            config = rlhf.GRPOConfig(
-                model=options.model,
-                out=out,
-                dtype=options.dtype,
-                steps=options.steps,
-                prompts_per_step=self.prompts,
-                group_size=GROUP_SIZE,
-                max_new_tokens=self.new_tokens,
-                kl_coef=self.kl_coef,
-                lora_rank=0,
-                lr=1e-6,
-                eval_limit=0,
-            )
-            run = rlhf.grpo(config, data=self.rows(options), reward=varying)
-            _, *steps = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
-        return sum(step["completion_tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+def tokens_a_second(steps: list[dict[str, Any]]) -> float:
+    return sum(step["completion_tokens"] for step in steps) / sum(step["seconds"] for step in steps)
 
-    def peer(self, options: Options) -> float:
+
+def our_grpo(options: Options) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        sizes: dict[str, Any] = {
+            "prompts_per_step": GRPO_PROMPTS,
+            "group_size": GROUP_SIZE,
+            "max_new_tokens": GRPO_TOKENS,
+        }
+        config = rlhf.GRPOConfig(**our_settings(options, out), **sizes, kl_coef=GRPO_KL)
+        return tokens_a_second(our_steps(rlhf.grpo(config, data=prompts(options, GRPO_PROMPTS), reward=varying).path))
+
+
+def peer_grpo(options: Options) -> float:
+    import datasets
+    import trl
+
+    tokens: list[int] = []
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        tokens.append(sum(map(len, completion_ids)))
+        return varying(completion_ids)
+
+    with tempfile.TemporaryDirectory() as out:
+        config = trl.GRPOConfig(
+            **peer_settings(options, out, 1, GRPO_PROMPTS * GROUP_SIZE),
+            model_init_kwargs={"dtype": "float32"},
+            num_generations=GROUP_SIZE,
+            max_completion_length=GRPO_TOKENS,
+            beta=GRPO_KL,
+        )
+        data = datasets.Dataset.from_list(prompts(options, GRPO_PROMPTS))
+        seconds = peer_step_seconds(trl.GRPOTrainer(options.model, reward, config, data))
+    return sum(tokens[1:]) / sum(seconds)
+
+
+def untrained_reward_model(options: Options) -> Any:
+    from transformers import AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=1, dtype="float32")
+
+
+def our_ppo(options: Options) -> float:
+    """With a separate critic, as TRL has. In episodes a second, since TRL does not log its tokens."""
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryDirectory() as reward_model:
+        untrained_reward_model(options).save_pretrained(reward_model)
+        AutoTokenizer.from_pretrained(options.model).save_pretrained(reward_model)
+        sizes: dict[str, Any] = {"prompts_per_step": PPO_PROMPTS, "max_new_tokens": PPO_TOKENS, "passes": PPO_EPOCHS}
+        config = rlhf.PPOConfig(**our_settings(options, out), **sizes, critic="separate")
+        steps = our_steps(rlhf.ppo(config, data=prompts(options, PPO_PROMPTS), reward=reward_model).path)
+    return PPO_PROMPTS * len(steps) / sum(step["seconds"] for step in steps)
+
+
+def peer_ppo(options: Options) -> float:
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryDirectory() as packages:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", packages]
+        subprocess.run([*install, LAST_TRL_WITH_PPO], check=True)
+        sys.path.insert(0, packages)
         import datasets
-        import trl
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-        tokens: list[int] = []
-
-        def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-            tokens.append(sum(map(len, completion_ids)))
-            return varying(completion_ids)
-
-        micro_batch = options.peer_micro_batch or self.peer_micro_batch
-        with tempfile.TemporaryDirectory() as out:
-            config = trl.GRPOConfig(
-                **peer_settings(options, out, micro_batch, self.prompts * GROUP_SIZE),
-                num_generations=GROUP_SIZE,
-                max_completion_length=self.new_tokens,
-                beta=self.kl_coef,
-                learning_rate=1e-6,
-            )
-            trainer = trl.GRPOTrainer(options.model, reward, config, datasets.Dataset.from_list(self.rows(options)))
-            seconds = timed_steps(trainer)
-        return sum(tokens[1:]) / sum(seconds[1:])
-
-
-def peer_settings(options: Options, out: str, micro_batch: int, batch: int) -> dict[str, Any]:
-    """TRL at its fastest: no activation checkpointing, nothing saved and nothing reported."""
-    import torch
-
-    return {
-        "output_dir": out,
-        "max_steps": options.steps,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": batch // micro_batch,
-        "use_cpu": not torch.cuda.is_available(),
-        "bf16": options.dtype == "bfloat16",
-        "model_init_kwargs": {"dtype": "float32"},
-        "gradient_checkpointing": False,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+        tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # TRL needs one that is not the stop token
+        chats = [row["prompt"] for row in prompts(options, PPO_PROMPTS)]
+        ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        data = datasets.Dataset.from_dict({"input_ids": ids})
+        config = PPOConfig(
+            **peer_settings(options, out, 2, PPO_PROMPTS),
+            total_episodes=PPO_PROMPTS * options.steps,
+            num_ppo_epochs=PPO_EPOCHS,
+            response_length=PPO_TOKENS,
+            local_rollout_forward_batch_size=PPO_PROMPTS,
+            temperature=1.0,
+            stop_token="eos",
+            num_sample_generations=0,
+        )
+        policy, reference = (AutoModelForCausalLM.from_pretrained(options.model, dtype="float32") for _ in range(2))
+        reward_model, critic = (untrained_reward_model(options) for _ in range(2))
+        trainer = PPOTrainer(config, tokenizer, policy, reference, reward_model, data, critic, eval_dataset=data)
+        seconds = peer_step_seconds(trainer)
+    return PPO_PROMPTS * len(seconds) / sum(seconds)
 
 
-def timed_steps(trainer: Any) -> list[float]:
-    from transformers import TrainerCallback
-
-    seconds: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            seconds.append(time.perf_counter() - self.began)
-
-    trainer.add_callback(Clock())
-    trainer.train()
-    return seconds
-
-
-_DENSE = Workload()
-ROWS = {"grpo-dense": Row("completion tokens/s", "TRL", _DENSE.ours, _DENSE.peer)}
+ROWS = {
+    "grpo-dense": Row("completion tokens/s", "TRL", our_grpo, peer_grpo),
+    "rlhf-ppo": Row("episodes/s", "TRL 1.12", our_ppo, peer_ppo),
+}

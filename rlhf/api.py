@@ -1,44 +1,80 @@
-"""The Python functions behind the commands. An object given here takes the place of the config's name."""
+"""The Python functions behind the commands.
+
+An object passed by keyword takes the place of the config's name for it. A model object is copied, not
+changed: the trained model is in the folder `run.model`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from rlhf.config import DataConfig, GRPOConfig, ScoreConfig
+from rlhf.config import (
+    DataConfig,
+    DPOConfig,
+    GRPOConfig,
+    OnlineConfig,
+    PPOConfig,
+    RewardConfig,
+    ScoreConfig,
+    SFTConfig,
+    TrainConfig,
+)
 
 # Each function imports what it needs when it is called, so that `import rlhf` does not wait for torch.
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    from classic.runtime.loop import Run
+    from classic.runtime.loop import Run, Trainer
+    from rlhf.algorithms.base import Inputs
     from rlhf.data.sources import DataSource
-    from rlhf.model.loading import ModelSource
-    from rlhf.rewards.mix import RewardSource
+    from rlhf.rewards.mix import RewardSources
 
 
-def grpo(
-    config: GRPOConfig,
-    *,
-    model: ModelSource | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
-    data: DataSource | None = None,
-    eval_data: DataSource | None = None,
-    reward: RewardSource | Sequence[RewardSource] | None = None,
-) -> Run:
-    """Fine-tune with GRPO. A model object is copied, not changed; the trained one is in `run.model`."""
-    from classic.runtime.loop import train
+def grpo(config: GRPOConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Fine-tune against a reward with GRPO, or one of its variants."""
     from rlhf.algorithms.grpo import GRPO
-    from rlhf.algorithms.online import OnlineJob
+
+    return _train("grpo", GRPO, config, inputs)
+
+
+def ppo(config: PPOConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Fine-tune against a reward with PPO."""
+    from rlhf.algorithms.ppo import PPO
+
+    return _train("ppo", PPO, config, inputs)
+
+
+def reward(config: RewardConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Train a reward model on preference pairs."""
+    from rlhf.algorithms.reward import RewardModel
+
+    return _train("reward", RewardModel, config, inputs)
+
+
+def sft(config: SFTConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Fine-tune on demonstrations."""
+    from rlhf.algorithms.sft import SFT
+
+    return _train("sft", SFT, config, inputs)
+
+
+def dpo(config: DPOConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Fine-tune on preference pairs, with no reward model."""
+    from rlhf.algorithms.dpo import DPO
+
+    return _train("dpo", DPO, config, inputs)
+
+
+def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, inputs: Inputs) -> Run:
+    from classic.runtime.loop import train
     from rlhf.learner import Cluster
 
+    online = ("reward", "judge") if isinstance(config, OnlineConfig) else ()
+    if unknown := inputs.keys() - {"model", "tokenizer", "data", "eval_data", *online}:
+        raise TypeError(f"rlhf.{command}() takes no `{min(unknown)}=`. Settings go in its config.")
+    given = {name: each for name, each in inputs.items() if each is not None}
     cluster = Cluster(config)
-
-    def build() -> GRPO:
-        return GRPO(config, OnlineJob.load(config, cluster, model, tokenizer, data, eval_data, reward))
-
-    return train("rlhf grpo", config, build, cluster)
+    return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
 
 
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:
@@ -49,17 +85,14 @@ def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator
 
 
 def score(
-    config: ScoreConfig,
-    *,
-    data: DataSource | None = None,
-    reward: RewardSource | Sequence[RewardSource] | None = None,
+    config: ScoreConfig, *, data: DataSource | None = None, reward: RewardSources | None = None
 ) -> Iterator[dict[str, float | None]]:
     """`{"reward": x}` for each row with a completion, or `{"chosen": x, "rejected": y}` for each pair."""
     from rlhf.data.intake import read_replies
     from rlhf.rewards.base import Reply
     from rlhf.rewards.mix import RewardMix
 
-    rewards = RewardMix(config.reward if reward is None else reward)
+    rewards = RewardMix(config.reward if reward is None else reward, config)
     table = read_replies(config, data)
     rewards.check(table)
     examples = iter(table)

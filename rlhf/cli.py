@@ -1,31 +1,41 @@
 """The `rlhf` command."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from classic.runtime.cli import dispatch, named_positionals, parse_flags
+from classic.runtime.cli import Command, dispatch, named_positionals, parse_flags
 from rlhf import api
-from rlhf.config import DataConfig, GRPOConfig, ScoreConfig
+from rlhf.config import DataConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig, TrainConfig
 
 
-def grpo(args: list[str]) -> None:
-    """fine-tune a model against a reward, with GRPO or one of its variants"""
-    api.grpo(parse_flags(GRPOConfig, args, prog="rlhf grpo"))
+def trainer(name: str, settings: type[TrainConfig], train: Callable[[Any], object]) -> Command:
+    def command(args: list[str]) -> None:
+        train(parse_flags(settings, args, prog=f"rlhf {name}"))
+
+    command.__doc__ = train.__doc__
+    return command
 
 
 def data(args: list[str]) -> None:
-    """print rows as the trainers read them"""
+    """Print rows as the trainers read them."""
     _print_lines(api.read_data(parse_flags(DataConfig, named_positionals("--data", args), prog="rlhf data")))
 
 
 def score(args: list[str]) -> None:
-    """print the reward of each row"""
+    """Print the reward of each row."""
     _print_lines(api.score(parse_flags(ScoreConfig, args, prog="rlhf score")))
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    dispatch("rlhf", {"grpo": grpo, "data": data, "score": score}, args)
+    trainers = {
+        "grpo": trainer("grpo", GRPOConfig, api.grpo),
+        "ppo": trainer("ppo", PPOConfig, api.ppo),
+        "reward": trainer("reward", RewardConfig, api.reward),
+        "sft": trainer("sft", SFTConfig, api.sft),
+        "dpo": trainer("dpo", DPOConfig, api.dpo),
+    }
+    dispatch("rlhf", trainers | {"data": data, "score": score}, args)
 
 
 def _print_lines(rows: Iterable[dict[str, Any]]) -> None:

@@ -1,11 +1,11 @@
 """The settings of every `rlhf` command. Nothing here imports torch, so --help and errors are quick."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Ge
 
-from classic.runtime.config import Amount, Count, PositiveAmount, PositiveCount, RunConfig, Settings
+from classic.runtime.config import Amount, Count, Fraction, PositiveAmount, PositiveCount, RunConfig, Settings
 from classic.runtime.errors import UserError
 
 
@@ -38,12 +38,14 @@ class ScoreConfig(ModelConfig):
     """Print the reward of each row, a line of JSON each."""
 
     reward: tuple[str, ...] = ()
-    """gsm8k, finished or file.py:function. Several are added up; write a weight as finished=0.2."""
+    """gsm8k, finished, file.py:function, a reward model, or CLASSIFIER:LABEL. Several add up; weigh one as R=0.2."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(RunConfig, ModelConfig):
     """The settings of every trainer."""
+
+    default_lrs: ClassVar[tuple[float, float]] = (1e-4, 2e-6)
 
     model: str = ""
     """A Hub id, a model folder, an adapter folder or a run folder."""
@@ -70,14 +72,18 @@ class TrainConfig(RunConfig, ModelConfig):
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: a third more work, for far less memory."""
 
-    def learning_rate(self, *, lora: float, full: float) -> float:
-        return self.lr if self.lr is not None else lora if self.lora_rank else full
+    @property
+    def learning_rate(self) -> float:
+        with_lora, in_full = self.default_lrs
+        return self.lr if self.lr is not None else with_lora if self.lora_rank else in_full
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TrainConfig, ScoreConfig):
     """The settings of the trainers that learn from their own samples."""
 
+    judge: tuple[str, ...] = ()
+    """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
     steps: PositiveCount = 100
     """Rollouts to train on."""
     prompts_per_step: PositiveCount = 8
@@ -159,3 +165,74 @@ class GRPOConfig(OnlineConfig):
         preset = VARIANTS[self.variant]
         given = {name: getattr(self, name) for name in vars(preset)}
         return replace(preset, **{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnlineConfig):
+    """Fine-tune a model with PPO: a critic values each token, and a KL penalty is part of the reward."""
+
+    prompts_per_step: PositiveCount = 32
+    passes: PositiveCount = 2
+    adam_eps: PositiveAmount = 1e-5
+    critic: Literal["auto", "shared", "separate"] = "auto"
+    """auto is a copy of the reward model where it has the policy's tokenizer, and else a head on the policy."""
+    kl_coef: Amount = 0.05
+    """The weight β of the KL penalty to the starting model."""
+    kl_target: PositiveAmount | None = None
+    """Steer β so that the KL a token nears this. Default: β stays fixed."""
+    unfinished_penalty: Amount = 1.0
+    """Taken off the score of a completion that is cut off."""
+    gamma: Fraction = 1.0
+    """The discount a token."""
+    gae_lambda: Fraction = 0.95
+    """GAE's λ."""
+    clip: Amount = 0.2
+    """The ratio is clipped this far from 1."""
+    value_clip: Amount = 0.2
+    """Values are clipped this far from their old ones."""
+    value_coef: Amount = 0.1
+    """The weight of ½ (V − return)²."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineConfig(TrainConfig):
+    """The settings of the trainers that learn from fixed data."""
+
+    eval_limit: Count = 1000
+    anneal_lr: bool = True
+    epochs: PositiveAmount = 1
+    """Passes over the data."""
+    steps: PositiveCount | None = None
+    """Stop after this many batches, in place of --epochs."""
+    batch_size: PositiveCount = 16
+    """Rows a step, over all processes."""
+    max_length: PositiveCount = 2048
+    """A row with more tokens is dropped and counted. None is ever cut."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(OfflineConfig):
+    """Fine-tune a model on demonstrations, with the loss on the assistant's turns only."""
+
+    default_lrs = (2e-4, 2e-5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(OfflineConfig):
+    """Fine-tune a model on preference pairs with DPO."""
+
+    default_lrs = (5e-5, 1e-6)
+    beta: PositiveAmount = 0.1
+    """The scale of the implicit reward. A larger one stays closer to the starting model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(OfflineConfig):
+    """Train a reward model on preference pairs."""
+
+    default_lrs = (3e-4, 2e-5)
+    batch_size: PositiveCount = 8
+    margin: Amount = 0.0
+    """How far ahead the chosen reply should be, for rows with no `margin` column."""
+    centring_coef: Amount = 0.01
+    """The weight of the term that keeps scores centred on 0."""

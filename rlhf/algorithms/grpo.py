@@ -11,8 +11,10 @@ from classic.core.advantages import group_advantages
 from classic.core.kl import k3, kl_penalty
 from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
 from classic.core.weights import loss_weights
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer
+from rlhf.algorithms.base import Inputs
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates
 from rlhf.config import GRPOConfig, Objective
+from rlhf.learner import Cluster
 from rlhf.rewards.mix import mean
 from rlhf.rollout.collector import Group, Sample
 
@@ -51,11 +53,10 @@ class _Item:
 class GRPO(OnlineTrainer):
     config: GRPOConfig
 
-    def __init__(self, config: GRPOConfig, job: OnlineJob) -> None:
-        super().__init__(config, job)
+    def __init__(self, config: GRPOConfig, cluster: Cluster, inputs: Inputs) -> None:
+        super().__init__(config, OnlineJob.load(config, cluster, inputs))
         self.objective = config.objective
-        self.lr = config.learning_rate(lora=1e-4, full=2e-6)
-        self.setup |= {"lr": self.lr, **asdict(self.objective)}
+        self.setup |= asdict(self.objective)
 
     def rollout(self) -> list[Group]:
         groups = super().rollout()
@@ -68,8 +69,8 @@ class GRPO(OnlineTrainer):
     def update(self, groups: list[Group]) -> dict[str, Any]:
         objective = self.objective
         figures: dict[str, Any] = {"groups_with_signal": mean(map(_has_signal, groups))}
-        if not objective.kl_coef:
-            figures["kl"] = self.estimate_kl([group[0] for group in groups])
+        if not objective.kl_coef:  # the loss has no need of the reference, so one sample a group will do
+            figures["kl"] = self.measure_kl([group[0] for group in groups], self.config.temperature)
         if objective.dynamic_sampling:
             groups = list(filter(_has_signal, groups))[: self.config.prompts_per_step]
 
@@ -78,8 +79,7 @@ class GRPO(OnlineTrainer):
             self.train_on([items[index] for index in indices], is_first=number == 0)
             for number, indices in enumerate(self.minibatches(len(items)))
         ]
-        means = {name: mean(update[name] for update in updates) for name in ("loss", "grad_norm")}
-        return updates[0] | means | figures
+        return combine_updates(updates) | figures
 
     def with_advantages(self, groups: list[Group]) -> list[_Item]:
         totals = [math.nan if each.score.total is None else each.score.total for group in groups for each in group]
@@ -103,7 +103,7 @@ class GRPO(OnlineTrainer):
         useful = [index for index, item in enumerate(items) if item.advantage or objective.kl_coef]
         loss_sum, kl_sum, gap = torch.zeros(3, device=device)
 
-        for batch in self.my_batches([items[index].sample.continuation for index in useful]):
+        for batch in self.my_batches([[items[index].sample.continuation] for index in useful]):
             indices = [useful[index] for index in batch]
             members = [items[index] for index in indices]
             continuations = [item.sample.continuation for item in members]
@@ -127,27 +127,8 @@ class GRPO(OnlineTrainer):
             if keeper.reference is not None:
                 kl_sum += k3(current.detach(), keeper.reference).sum()
 
-        losses_by_rank, kls, gaps = zip(*self.cluster.gather((loss_sum.item(), kl_sum.item(), gap.item())), strict=True)
-        return {
-            "loss": sum(losses_by_rank),
-            "grad_norm": self.descend(),
-            "kl": sum(kls) / int(all_lengths.sum()) if items else None,
-            "sampler_gap": max(gaps),
-        }
-
-    def estimate_kl(self, samples: list[Sample]) -> float:
-        """With no penalty the reference need not be run, so the log's KL comes from one sample a group."""
-        total = 0.0
-        for batch in self.my_batches([sample.continuation for sample in samples]):
-            members = [samples[index] for index in batch]
-            reference = self.policy.reference_logprobs([each.continuation for each in members], self.config.temperature)
-            total += k3(self.sampler_logprobs(members), reference).sum().item()
-        return sum(self.cluster.gather(total)) / sum(len(sample.reply.tokens) for sample in samples)
-
-    def sampler_logprobs(self, samples: list[Sample]) -> Tensor:
-        return torch.tensor(
-            [each for sample in samples for each in sample.sampler_logprobs], device=self.network.device
-        )
+        kl = kl_sum.item() / max(int(all_lengths.sum()), 1)
+        return self.finish_update({"loss": loss_sum.item(), "kl": kl}, gap.item())
 
 
 def _has_signal(group: Group) -> bool:

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
-from transformers import PreTrainedTokenizerBase
+import torch
+from torch import Tensor, nn
 
+from classic.core.kl import k3
 from classic.runtime.loop import Outcome
-from rlhf.algorithms.base import Data, ModelTrainer
+from rlhf.algorithms.base import Data, Inputs, ModelTrainer
 from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
-from rlhf.data.sources import DataSource
 from rlhf.learner import Cluster
-from rlhf.model.chat import Codec
-from rlhf.model.loading import ModelSource, load_config, load_tokenizer
+from rlhf.model.chat import Codec, which_fit
+from rlhf.model.loading import load_config, load_tokenizer
 from rlhf.model.network import context_length
 from rlhf.model.policy import Policy
-from rlhf.rewards.mix import RewardMix, RewardSource
-from rlhf.rollout.collector import Collector, Group, summarise
+from rlhf.rewards.mix import RewardMix, mean
+from rlhf.rollout.collector import Collector, Group, Sample, summarise
 
 LOGGED_GROUPS = 4
 
@@ -35,28 +35,25 @@ class OnlineJob:
     cluster: Cluster
     data: Data
     rewards: RewardMix
+    judge: RewardMix | None
     policy: Policy
 
     @classmethod
-    def load(
-        cls,
-        config: OnlineConfig,
-        cluster: Cluster,
-        model: ModelSource | None = None,
-        tokenizer: PreTrainedTokenizerBase | None = None,
-        data: DataSource | None = None,
-        eval_data: DataSource | None = None,
-        reward: RewardSource | Sequence[RewardSource] | None = None,
-    ) -> "OnlineJob":
+    def load(cls, config: OnlineConfig, cluster: Cluster, inputs: Inputs) -> "OnlineJob":
         """The model's weights come last, after all that could be wrong with the rest has been looked for."""
-        rewards = RewardMix(config.reward if reward is None else reward)
-        train, held_out = load_tables(config, "prompts", data, eval_data)
+        rewards = RewardMix(inputs.get("reward", config.reward), config)
+        judge = RewardMix(inputs.get("judge", config.judge), config) if config.judge or "judge" in inputs else None
+        train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"))
         rewards.check(chain(train, held_out))
-        source = config.model if model is None else model
-        codec = Codec(tokenizer or load_tokenizer(source), config.raw_text)
-        codec.check_prompts(chain(train, held_out), context_length(load_config(source)))
-        policy = Policy(source, codec, config, cluster.device, cluster.dtype)
-        return cls(cluster, Data(train, held_out), rewards, policy)
+        if judge and held_out:
+            judge.check(held_out)
+
+        source = inputs.get("model", config.model)
+        codec = Codec(inputs.get("tokenizer") or load_tokenizer(source), config.raw_text)
+        context = context_length(load_config(source))
+        # `codec.prompt` refuses a prompt that is too long, and this is better found now than hours in.
+        all(which_fit(chain(train, held_out), lambda each: len(codec.prompt(each, context)), context - 1))
+        return cls(cluster, Data(train, held_out), rewards, judge, Policy(source, codec, config, cluster))
 
 
 class OnlineTrainer(ModelTrainer):
@@ -66,8 +63,10 @@ class OnlineTrainer(ModelTrainer):
     def __init__(self, config: OnlineConfig, job: OnlineJob, *others: nn.Module) -> None:
         self.policy, self.rewards = job.policy, job.rewards
         super().__init__(config, job.cluster, job.data, job.policy.network, *others)
-        self.collector = Collector(self.network, job.policy.codec, job.rewards, job.cluster, config.max_new_tokens)
-        self.last_step = self.rewards.state.max_steps = config.steps
+        self.collector = Collector(
+            self.network, job.policy.codec, job.rewards, job.judge, job.cluster, config.max_new_tokens
+        )
+        self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
         self.prompts_used = 0
 
     @abstractmethod
@@ -107,9 +106,36 @@ class OnlineTrainer(ModelTrainer):
             for index in random.permutation(len(parts)):
                 yield parts[index].tolist()
 
+    def sampler_logprobs(self, samples: Sequence[Sample]) -> Tensor:
+        logprobs = [each for sample in samples for each in sample.sampler_logprobs]
+        return torch.tensor(logprobs, device=self.network.device)
+
+    def finish_update(self, sums: dict[str, float], sampler_gap: float) -> dict[str, Any]:
+        """Take the optimiser's step, and add this process's figures to the others'."""
+        all_sums, gaps = zip(*self.cluster.gather((sums, sampler_gap)), strict=True)
+        totals = {name: sum(each[name] for each in all_sums) for name in sums}
+        return totals | {"grad_norm": self.descend(), "sampler_gap": max(gaps)}
+
+    def measure_kl(self, samples: Sequence[Sample], temperature: float) -> float:
+        """KL(policy‖reference) a token, from samples of the policy as it stands."""
+        total = 0.0
+        for batch in self.my_batches([[sample.continuation] for sample in samples]):
+            members = [samples[index] for index in batch]
+            reference = self.policy.reference_logprobs([each.continuation for each in members], temperature)
+            total += k3(self.sampler_logprobs(members), reference).sum().item()
+        return sum(self.cluster.gather(total)) / sum(len(sample.reply.tokens) for sample in samples)
+
     def evaluate(self) -> Outcome:
-        self.rewards.state.global_step = self.step
-        return self.collector.evaluate(list(self.data.held_out), self.config.eval_temperature)
+        if not (examples := list(self.data.held_out)):
+            return Outcome({})
+        self.rewards.state.global_step, temperature = self.step, self.config.eval_temperature
+        # The same draws every time, so that two evaluations differ only by the model.
+        groups = self.collector.collect(examples, [(index,) for index in range(len(examples))], 1, temperature)
+        samples = [sample for (sample,) in groups]
+        outcome = self.collector.assess(samples)
+        if temperature:  # greedy replies are not samples of the policy, and say nothing of its KL
+            outcome.figures["kl"] = self.measure_kl(samples, temperature)
+        return outcome
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"prompts_used": self.prompts_used}
@@ -120,3 +146,8 @@ class OnlineTrainer(ModelTrainer):
 
     def export(self, folder: Path) -> None:
         self.policy.export(folder)
+
+
+def combine_updates(updates: list[dict[str, Any]]) -> dict[str, Any]:
+    """A rollout's figures: the mean loss and norm, and the rest from before the weights moved."""
+    return updates[0] | {name: mean(update[name] for update in updates) for name in ("loss", "grad_norm")}

@@ -37,14 +37,17 @@ def kind_of(row: Row) -> Kind:
 
 
 def examples_in(row: Row, kind: Kind, place: str, dropped: Counter[str] | None) -> Iterator[Example]:
-    """The examples in a row. Pairs that teach nothing are counted in `dropped`, or kept if it is None."""
+    """The examples in a row. Those that teach nothing are counted in `dropped`, or kept if it is None."""
     reader = _RowReader(dict(row), tuple(row), kind)
     given = reader.take_prompt()
     if kind != "pairs":
         from_pair = _has_pair(row) and not any(name in row for name in names.COMPLETION)
         reply = reader.take_ranked()[0][1] if from_pair else reader.take_completion(given)
         prompt, texts = reader.join(given, [reply])
-        yield Example(place, prompt, () if kind == "prompts" else texts, reader.row, reader.conversational)
+        if kind == "completions" and dropped is not None and not texts[0].strip():
+            dropped["empty replies"] += 1
+        else:
+            yield Example(place, prompt, () if kind == "prompts" else texts, reader.row, reader.conversational)
         return
 
     for (high, better), (low, worse) in itertools.combinations(reader.take_ranked(), 2):
@@ -138,7 +141,7 @@ class _RowReader:
             return [*self.take_history(), {"role": "user", "content": text}]
         if messages and messages[-1] == {"role": "assistant", "content": ""}:
             messages.pop()  # a transcript that ends "Assistant:"
-        if not messages:
+        if not any(message["content"].strip() for message in messages):
             raise UserError(f"the prompt in {name!r} is empty.")
         return messages
 
@@ -240,9 +243,9 @@ class _RowReader:
         return prompt + context
 
     def empty_prompt(self) -> list[Message]:
-        unknown = [name for name, cell in self.row.items() if isinstance(cell, str | list)]
-        if self.kind == "prompts" or (unknown and "text" not in self.given_columns):
-            likely = max(unknown, key=lambda name: len(str(self.row[name])), default="MY_COLUMN")
+        """Only running text, in a `text` column, may come without a prompt."""
+        if self.kind != "completions" or "text" not in self.given_columns or "text" in self.row:
+            likely = max(self.row, key=lambda name: len(str(self.row[name])), default="MY_COLUMN")
             raise UserError(
                 f"no column is known to be the prompt. The columns are {listing(self.given_columns)}. "
                 f"Name it, as in --columns prompt={likely}."

@@ -1,6 +1,6 @@
 """Between text and token ids. Every trainer, reward model and rollout encodes through here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from classic.runtime.errors import UserError
 from rlhf.data.example import Example, Message
-from rlhf.group import Tokens
+from rlhf.group import Continuation, Tokens, shared_length
 
 
 @dataclass(frozen=True)
@@ -23,25 +23,30 @@ class Codec:
     def is_chat(self) -> bool:
         return bool(self.tokenizer.chat_template) and not self.raw_text
 
-    def render(self, messages: list[Message], place: str, *, open_reply: bool) -> str:
-        """A conversation as the model reads it; with `open_reply`, ready for the assistant to answer."""
-        if self.is_chat:
-            try:
-                return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
-            except TemplateError as error:
-                raise UserError(f"{place}: the model's chat template refuses this row: {error}") from None
-        return "\n\n".join(message["content"] for message in messages)
+    def render(self, prompt: list[Message], reply: str | None, place: str) -> str:
+        """A conversation as the model reads it. With no reply, it is left open for one."""
+        if not self.is_chat:
+            if len(prompt) == 1:
+                return prompt[0]["content"] + (reply or "")
+            turns = [f"{message['role'].title()}: {message['content']}" for message in prompt]
+            return "\n\n".join([*turns, "Assistant:" if reply is None else f"Assistant: {reply.removeprefix(' ')}"])
+        messages = prompt if reply is None else [*prompt, {"role": "assistant", "content": reply}]
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply is None)
+        except TemplateError as error:
+            raise UserError(f"{place}: the model's chat template refuses this row: {error}") from None
 
     def encode(self, text: str) -> Tokens:
-        """Token ids that begin with exactly one BOS, if the tokenizer uses one."""
+        """Token ids with one BOS: the chat template's own, or for plain text the tokenizer's."""
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if self._bos and tokens[:1] != self._bos:
-            return self._bos + tokens
-        # With no prompt at all, something must still predict the first token.
-        return tokens or [self.tokenizer.eos_token_id]
+        return tokens if self.is_chat or tokens[:1] == self._bos else self._bos + tokens
+
+    def decode(self, tokens: Tokens) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def prompt(self, example: Example, context_length: int) -> Tokens:
-        tokens = self.encode(self.render(example.prompt, example.place, open_reply=True))
+        """For a rollout."""
+        tokens = self.encode(self.render(example.prompt, None, example.place))
         if len(tokens) >= context_length:
             raise UserError(
                 f"{example.place}: the prompt has {len(tokens):,} tokens, which leaves no room to answer in "
@@ -49,22 +54,36 @@ class Codec:
             )
         return tokens
 
-    def check_prompts(self, examples: Iterable[Example], context_length: int) -> None:
-        """Refuse a prompt that cannot be used now, and not hours into a run."""
-        # A token is at least a byte, so most prompts need no tokenising to be known to fit.
-        overheads: dict[tuple[str, ...], int] = {}
-        for example in examples:
-            roles = tuple(message["role"] for message in example.prompt)
-            if roles not in overheads:
-                overheads[roles] = len(self.prompt(example, context_length))
-            size = sum(len(message["content"].encode()) for message in example.prompt)
-            if size + overheads[roles] >= context_length:
-                self.prompt(example, context_length)
+    def continuation(self, prompt: list[Message], reply: str, place: str) -> Continuation:
+        """For SFT and DPO: the reply's tokens, with the end of its turn, after the prompt's."""
+        opening, whole = (self.encode(self.render(prompt, each, place)) for each in (None, reply))
+        if not self.is_chat and whole[-1:] != [self.tokenizer.eos_token_id]:
+            whole.append(self.tokenizer.eos_token_id)
+        # A token that spans the join is the reply's. Where there is no prompt, a stop token stands in.
+        split = min(shared_length(opening, whole), len(whole) - 1)
+        return Continuation(whole[:split] or [self.tokenizer.eos_token_id], whole[split:])
 
-    def decode(self, tokens: Tokens) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def scored_text(self, example: Example, reply: str) -> Tokens:
+        """For a reward model: what `apply_chat_template`, or the tokenizer on prompt + reply, gives."""
+        text = self.render(example.prompt, reply, example.place)
+        if self.is_chat or (self._bos and text.startswith(self.tokenizer.bos_token)):
+            return self.encode(text)
+        return self.tokenizer.encode(text, verbose=False) or [self.tokenizer.eos_token_id]
 
     @cached_property
     def _bos(self) -> Tokens:
         bos = [self.tokenizer.bos_token_id]
         return bos if self.tokenizer.encode("a")[:1] == bos else []
+
+
+def which_fit(examples: Iterable[Example], length_of: Callable[[Example], int], limit: int) -> Iterator[bool]:
+    """Whether each example has at most `limit` tokens. A token is at least a byte, so few need tokenising."""
+    # The length of one example bounds what the template adds to any other with the same roles.
+    overheads: dict[tuple[str, ...], int] = {}
+    for example in examples:
+        roles = tuple(message["role"] for message in example.prompt)
+        if roles not in overheads:
+            overheads[roles] = length_of(example)
+        size = sum(len(message["content"].encode()) for message in example.prompt)
+        size += max((len(reply.encode()) for reply in example.replies), default=0)
+        yield size + overheads[roles] <= limit or length_of(example) <= limit

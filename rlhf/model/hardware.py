@@ -53,7 +53,7 @@ def micro_batch_budget(network: Network, longest: int, *, checkpointing: bool = 
     if checkpointing:
         floats = floats / config.num_hidden_layers + config.num_hidden_layers * config.hidden_size
     per_token = floats * (4 if network.dtype == torch.float32 else 3)
-    if not network.packed:
+    if not network.packed and network.model.can_generate():
         per_token += 16 * config.vocab_size
     # Past these sizes products get no faster, but long prompts need room for several continuations.
     enough = 16384 if network.device.type == "cuda" else 768

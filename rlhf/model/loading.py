@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 import torch
 import transformers
 from peft import PeftModel
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import find_adapter_config_file
 
 from classic.runtime.errors import UserError, first_line
@@ -18,6 +25,10 @@ from classic.runtime.errors import UserError, first_line
 ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
 
 transformers.logging.disable_progress_bar()
+
+
+class CannotLoad(UserError):
+    """A name that leads to no model."""
 
 
 def locate(name: str) -> str:
@@ -40,9 +51,9 @@ def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
         raise UserError("This model object has no folder to read a tokenizer from. Pass `tokenizer=` too.")
     place = locate(name)
     with _explained(name):
-        base = _adapter_base(place)
-        if base and not (Path(place) / "tokenizer_config.json").exists():
-            return load_tokenizer(base)
+        adapter = _adapter_settings(place)
+        if adapter and not (Path(place) / "tokenizer_config.json").exists():
+            return load_tokenizer(adapter["base_model_name_or_path"])
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     # Given a folder with no tokenizer, transformers makes up an empty one.
     if not tokenizer.encode("a 1", add_special_tokens=False):
@@ -55,35 +66,55 @@ def load_config(source: ModelSource) -> transformers.PretrainedConfig:
         return source.config
     place = locate(source)
     with _explained(source):
-        base = _adapter_base(place)
-        return load_config(base) if base else AutoConfig.from_pretrained(place, trust_remote_code=False)
+        if not (adapter := _adapter_settings(place)):
+            return AutoConfig.from_pretrained(place, trust_remote_code=False)
+        base = adapter["base_model_name_or_path"]
+        config = load_config(base)
+        if is_classifier(place) and not is_classifier(base):
+            config.num_labels = 1  # an adapter does not record its head's size, and this is a reward model's
+        return config
 
 
-def load_model(
-    source: ModelSource, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False, **options: Any
-) -> PreTrainedModel:
-    """A frozen model in evaluation mode, with any adapter merged in. An object is copied, not changed."""
+def is_classifier(source: ModelSource) -> bool:
+    """Whether it comes with a trained head for scoring sequences."""
+    if not isinstance(source, str):
+        return any("ForSequenceClassification" in type(each).__name__ for each in source.modules())
+    if adapter := _adapter_settings(locate(source)):
+        return adapter.get("task_type") == "SEQ_CLS" or is_classifier(adapter["base_model_name_or_path"])
+    return any("ForSequenceClassification" in name for name in load_config(source).architectures or ())
+
+
+def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False) -> PreTrainedModel:
+    """A frozen model in evaluation mode, with any adapter merged in. An object is copied, not changed.
+
+    With `new_head`, it is the source's trunk under an untrained head with one output.
+    """
     if not isinstance(source, str):
         model = copy.deepcopy(source)
     else:
         place = locate(source)
         with _explained(source):
-            if base := _adapter_base(place):
-                model = load_model(base, auto_class, torch.float32, new_head=new_head, **options)
-                model = PeftModel.from_pretrained(model, place)
+            if adapter := _adapter_settings(place):
+                model = _with_adapter(place, adapter)
             else:
-                model = _from_pretrained(place, auto_class, dtype, new_head, options)
+                model = _from_pretrained(place, auto_class, dtype, new_head)
+                new_head = False
     if isinstance(model, PeftModel):
         model = model.float().merge_and_unload()  # in bf16, small updates would round away
+    if new_head:
+        model = _under_new_head(model, auto_class)
+    elif auto_class is AutoModelForCausalLM and not model.can_generate():
+        raise UserError(f"A {type(model).__name__} cannot write text. --model should be a causal language model.")
     for parameter in model.parameters():
         # Not `model.to`: that would also round buffers, such as the rotary frequencies.
         parameter.data = parameter.data.to(dtype)
     return model.eval().requires_grad_(False)
 
 
-def _from_pretrained(
-    place: str, auto_class: Any, dtype: torch.dtype, new_head: bool, options: dict[str, Any]
-) -> PreTrainedModel:
+def _from_pretrained(place: str, auto_class: Any, dtype: torch.dtype, new_head: bool) -> PreTrainedModel:
+    if auto_class is AutoModelForCausalLM and is_classifier(place):
+        raise UserError(f"{place} is a reward model or classifier. --model should be a causal language model.")
+    options = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True} if new_head else {}
     with _quiet():
         model, report = auto_class.from_pretrained(
             place, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
@@ -98,9 +129,24 @@ def _from_pretrained(
     return model
 
 
-def _adapter_base(place: str) -> str | None:
+def _with_adapter(place: str, adapter: dict[str, Any]) -> PeftModel:
+    base = adapter["base_model_name_or_path"]
+    auto_class = AutoModelForSequenceClassification if is_classifier(place) else AutoModelForCausalLM
+    brings_its_head = is_classifier(place) and not is_classifier(base)
+    return PeftModel.from_pretrained(load_model(base, auto_class, torch.float32, new_head=brings_its_head), place)
+
+
+def _under_new_head(model: PreTrainedModel, auto_class: Any) -> PreTrainedModel:
+    config = copy.deepcopy(model.config)
+    config.num_labels, config.problem_type = 1, None
+    headed = auto_class.from_config(config)
+    headed.base_model.load_state_dict(model.base_model.state_dict())
+    return headed
+
+
+def _adapter_settings(place: str) -> dict[str, Any] | None:
     file = find_adapter_config_file(place)
-    return json.loads(Path(file).read_bytes())["base_model_name_or_path"] if file else None
+    return json.loads(Path(file).read_bytes()) if file else None
 
 
 @contextmanager
@@ -121,7 +167,7 @@ def _explained(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own kinds
-        raise UserError(
+        raise CannotLoad(
             f"Cannot load the model {name!r}: {first_line(error)}\n"
             "Check the name and your connection, or give a local folder."
         ) from error

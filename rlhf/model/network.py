@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
-from rlhf.group import Continuation
+from rlhf.group import Continuation, Tokens
 from rlhf.model.attention import Layout
 from rlhf.model.head import Head
-from rlhf.model.packing import inputs_of, pack, predicting_places
+from rlhf.model.packing import pack
 
 
 def context_length(config: PretrainedConfig) -> int:
@@ -61,31 +61,41 @@ class Network:
         return output.last_hidden_state.squeeze(0)
 
     def states(self, continuations: Sequence[Continuation]) -> Tensor:
-        """The hidden state that predicts each scored token. → [N, H]."""
+        """The hidden state that predicts each token. → [N, H]."""
         with self.autocast():
             if not self.packed:
                 return self._padded(self.model.base_model, "last_hidden_state", continuations)
-            layout = pack([inputs_of(each) for each in continuations], self.device)
-            places = [path[predicting_places(each)] for each, path in zip(continuations, layout.paths, strict=True)]
+            layout = pack([each.inputs for each in continuations], self.device)
+            places = [path[len(each.prompt) - 1 :] for each, path in zip(continuations, layout.paths, strict=True)]
             return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
 
-    def logprobs(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Tensor:
-        """The log-prob of each scored token, continuation after continuation. → [N] in fp32."""
-        scored = [each.tokens[place] for each in continuations for place in each.scored_places]
-        targets = torch.tensor(scored, device=self.device)
+    def logprobs(
+        self, continuations: Sequence[Continuation], temperature: float = 1.0, states: Tensor | None = None
+    ) -> Tensor:
+        """The log-prob of each token, continuation after continuation. → [N] in fp32."""
+        targets = torch.tensor([token for each in continuations for token in each.tokens], device=self.device)
         with self.autocast():
             if self.packed:
-                return self.head.logprobs(self.states(continuations), targets, temperature)
+                return self.head.logprobs(
+                    self.states(continuations) if states is None else states, targets, temperature
+                )
             logits = self._padded(self.model, "logits", continuations).float() / temperature
             return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
+    def pad(self, sequences: Sequence[Tokens], filler: int = 0, side: str = "right") -> tuple[Tensor, Tensor]:
+        """Tokens and their attention mask, for the stock path. → twice [B, longest]."""
+        rows = [torch.tensor(each) for each in sequences]
+        tokens = pad_sequence(rows, True, filler, side)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, side)
+        return tokens.to(self.device), mask.to(self.device)
+
     def _padded(self, model: PreTrainedModel, output: str, continuations: Sequence[Continuation]) -> Tensor:
         """The stock path. Padding goes on the right, where no causal model of any kind can see it."""
-        rows = [torch.tensor(inputs_of(each)) for each in continuations]
-        tokens = pad_sequence(rows, batch_first=True).to(self.device)
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
+        tokens, mask = self.pad([each.inputs for each in continuations])
         outputs = model(input_ids=tokens, attention_mask=mask, use_cache=False)[output]
         places = [
-            row * tokens.shape[1] + place for row, each in enumerate(continuations) for place in predicting_places(each)
+            row * tokens.shape[1] + place
+            for row, each in enumerate(continuations)
+            for place in range(len(each.prompt) - 1, len(each) - 1)
         ]
         return outputs.flatten(0, 1)[places]

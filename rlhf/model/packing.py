@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlhf.group import Continuation, Tokens, shared_length
+from rlhf.group import Tokens, shared_length
 from rlhf.model.attention import Layer, additive_mask, soft_cap
 
 
@@ -102,13 +102,3 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> Pack:
         reach[: len(tokens)].to(device),
         list(torch.cat(paths).to(device).split([len(path) for path in paths])),
     )
-
-
-def inputs_of(continuation: Continuation) -> Tokens:
-    """The tokens that the model must read. The last scored one predicts nothing, so it is left out."""
-    return continuation.prompt + continuation.tokens[: continuation.scored_places[-1]]
-
-
-def predicting_places(continuation: Continuation) -> list[int]:
-    """For each scored token, the place in `inputs_of` whose output predicts it."""
-    return [len(continuation.prompt) - 1 + place for place in continuation.scored_places]

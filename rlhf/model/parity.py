@@ -27,6 +27,8 @@ def choose_path(network: Network, measure: Measure = Network.logprobs) -> str | 
     config = network.model.config
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # the one stock implementation that applies the cap
+    if not network.model.can_generate() and not hasattr(network.model, "score"):
+        return "it is an encoder"
     stock_attention = config._attn_implementation
     with torch.no_grad():
         expected = measure(network, _PROBE)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation
+from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.loading import ModelSource, load_model
 from rlhf.model.training import export_model, make_trainable, prepare, storage_dtype
@@ -23,14 +24,13 @@ class Policy:
         source: ModelSource,
         codec: Codec,
         config: TrainConfig,
-        device: torch.device,
-        dtype: torch.dtype,
+        cluster: Cluster,
         *,
         with_reference: bool = True,
     ) -> None:
         self.codec = codec
-        model = load_model(source, AutoModelForCausalLM, storage_dtype(config, dtype))
-        self.network = prepare(model, device, dtype)
+        model = load_model(source, AutoModelForCausalLM, storage_dtype(config, cluster.dtype))
+        self.network = prepare(model, cluster.device, cluster.dtype)
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:
             self._frozen_copy = copy.deepcopy(self.network)

@@ -27,7 +27,7 @@ def prepare(
     network = Network(model.to(device), dtype)
     use_fast_products(model)
     obstacle = choose_path(network, measure)
-    path = f"the slower stock path, as {obstacle}" if obstacle else "the fast path"
+    path = f"the stock path, as {obstacle}" if obstacle else "the fast path"
     name = model.name_or_path or type(model).__name__
     say(f"{name} runs on {device.type} in {str(dtype).removeprefix('torch.')}, on {path}.")
     return network

@@ -36,7 +36,7 @@ class Reward(ABC):
     def check(self, example: Example) -> None:  # noqa: B027
         """Refuse a row that could never be scored, before any model loads."""
 
-    def measures(self, reply: Reply) -> dict[str, float]:
+    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
         """Figures for held-out evaluation, such as accuracy."""
         return {}
 

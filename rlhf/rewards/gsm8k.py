@@ -76,9 +76,9 @@ class GSM8K(Reward):
     def check(self, example: Example) -> None:
         gold_answer(example)
 
-    def measures(self, reply: Reply) -> dict[str, float]:
+    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
         gold = gold_answer(reply.example)
         return {
-            "accuracy": float(final_answer(reply.text) == gold),
+            "accuracy": score,
             "strict_accuracy": float(final_answer(reply.text, strict=True) == gold),
         }

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from classic.runtime.errors import UserError
+from rlhf.config import ModelConfig
 from rlhf.data.example import Example
 from rlhf.rewards.base import Finished, Reply, Reward, TrainerState
 from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
 from rlhf.rewards.gsm8k import GSM8K
 
-RewardSource = str | RewardFunction | tuple[str | RewardFunction, float]
+# A model object is callable too.
+RewardSource = str | Path | RewardFunction | tuple[str | Path | RewardFunction, float]
+RewardSources = RewardSource | Sequence[RewardSource]
 BUILT_IN = {reward.name: reward for reward in (GSM8K, Finished)}
+_EXPECTED = f"{', '.join(BUILT_IN)}, file.py:function, a reward model, or CLASSIFIER:LABEL"
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,15 @@ class Score:
 
 
 class RewardMix:
-    def __init__(self, sources: RewardSource | Sequence[RewardSource]) -> None:
+    def __init__(self, sources: RewardSources, config: ModelConfig) -> None:
         is_one = not isinstance(sources, list | tuple) or (len(sources) == 2 and isinstance(sources[1], int | float))
         self.parts: dict[str, tuple[Reward, float]] = {}
         for source in [sources] if is_one else sources:  # type: ignore[union-attr]
-            reward, weight = _load(source)  # type: ignore[arg-type]
+            reward, weight = _load(source, config)  # type: ignore[arg-type]
             name = f"{reward.name}_{len(self.parts) + 1}" if reward.name in self.parts else reward.name
             self.parts[name] = reward, weight
         if not self.parts:
-            raise UserError(f"Give --reward: {', '.join(BUILT_IN)} or file.py:function.")
+            raise UserError(f"Give --reward: {_EXPECTED}.")
         self.state = TrainerState()
 
     def check(self, examples: Iterable[Example]) -> None:
@@ -52,8 +57,9 @@ class RewardMix:
             scores.append(Score(sum(terms) if terms else None, dict(zip(self.parts, parts, strict=True))))
         return scores
 
-    def measures(self, reply: Reply) -> dict[str, float]:
-        return {name: value for reward, _ in self.parts.values() for name, value in reward.measures(reply).items()}
+    def measures(self, reply: Reply, score: Score) -> dict[str, float | None]:
+        by_part = (reward.measures(reply, score.parts[name]) for name, (reward, _) in self.parts.items())
+        return {name: value for measures in by_part for name, value in measures.items()}
 
     def logged(self) -> dict[str, float]:
         """What the functions last passed to `log_metric`."""
@@ -76,21 +82,32 @@ def mean(values: Iterable[float | None]) -> float | None:
     return math.fsum(present) / len(present) if present else None
 
 
-def _load(source: RewardSource) -> tuple[Reward, float]:
-    source, weight = source if isinstance(source, tuple) else _split_weight(source)
+def _load(given: RewardSource, config: ModelConfig) -> tuple[Reward, float]:
+    source, weight = given if isinstance(given, tuple) else _split_weight(given)
     if not math.isfinite(weight):
         raise UserError(f"The weight of the reward {source} should be a finite number.")
-    if not isinstance(source, str):
+    if callable(source) and not hasattr(source, "name_or_path"):
         return FunctionReward(source), weight
-    if source in BUILT_IN:
-        return BUILT_IN[source](), weight
-    if ".py:" in source:
-        return FunctionReward(load_function(source)), weight
-    raise UserError(f"--reward {source} is unknown. Expected {', '.join(BUILT_IN)} or file.py:function.")
+    name = "" if callable(source) else str(source)
+    if name in BUILT_IN:
+        return BUILT_IN[name](), weight
+    if ".py:" in name:
+        return FunctionReward(load_function(name)), weight
+    if name.endswith(".py"):
+        raise UserError(f"--reward {name}: name the function too, as in {name}:my_reward.")
+
+    from rlhf.model.loading import CannotLoad
+    from rlhf.rewards.model import ModelReward  # only now, so that functions alone do not wait for torch
+
+    model, _, label = name.rpartition(":") if ":" in name and not Path(name).exists() else (name, "", "")
+    try:
+        return ModelReward(model or source, label or None, config), weight
+    except CannotLoad as error:
+        raise UserError(f"The reward {name} should be {_EXPECTED}. {error}") from error
 
 
-def _split_weight(source: str | RewardFunction) -> tuple[str | RewardFunction, float]:
-    if not isinstance(source, str):
+def _split_weight(source: str | Path | RewardFunction) -> tuple[str | Path | RewardFunction, float]:
+    if not isinstance(source, str) or Path(source).exists():  # a folder may be named lr=0.1
         return source, 1.0
     name, _, weight = source.rpartition("=")
     try:

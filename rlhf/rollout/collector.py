@@ -43,6 +43,7 @@ class Collector:
     network: Network
     codec: Codec
     rewards: RewardMix
+    judge: RewardMix | None
     cluster: Cluster
     max_new_tokens: int
 
@@ -81,13 +82,15 @@ class Collector:
         ]
         return self.cluster.interleave([samples[at : at + group_size] for at in range(0, len(samples), group_size)])
 
-    def evaluate(self, examples: Sequence[Example], temperature: float) -> Outcome:
-        """One completion for each example, with the same draws whenever it is called."""
-        if not examples:
-            return Outcome({})
-        seeds = [(index,) for index in range(len(examples))]
-        samples = [group[0] for group in self.collect(examples, seeds, 1, temperature)]
-        measures = [self.rewards.measures(sample.reply) for sample in samples]
+    def assess(self, samples: Sequence[Sample]) -> Outcome:
+        """Held-out figures and rows, with the judge's opinion if there is one."""
+        measures = [self.rewards.measures(sample.reply, sample.score) for sample in samples]
+        if self.judge:
+            mine = [sample.reply for sample in samples[self.cluster.rank :: self.cluster.size]]
+            verdicts = self.cluster.interleave(self.judge.score(mine))
+            for each, sample, score in zip(measures, samples, verdicts, strict=True):
+                judged = self.judge.measures(sample.reply, score)
+                each.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
         figures = {name: mean(each[name] for each in measures) for name in measures[0]}
         rows = [sample.as_row() | each for sample, each in zip(samples, measures, strict=True)]
         return Outcome(figures | summarise(samples) | {"rows": len(samples)}, rows)

@@ -77,7 +77,7 @@ class _Runner:
         budget = micro_batch_budget(self.network, self.store.prompt_length)
         while self.scheduler.has_work:
             admitted = self.scheduler.admit()
-            prompts = [Continuation(group[0].request.prompt, []) for group in admitted]
+            prompts = [[Continuation.after(group[0].request.prompt)] for group in admitted]
             for batch in micro_batches(prompts, budget, packed=True):
                 self.prefill(admitted[batch])
             self.refill()

@@ -6,7 +6,6 @@ from itertools import groupby
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
 from rlhf.model.hardware import kv_budget
@@ -55,11 +54,7 @@ def _generate(
     stops: Collection[int],
 ) -> tuple[Tensor, Tensor]:
     """Tokens and log-probs, twice [rows, steps]. What follows a row's stop token means nothing."""
-    prompts = [torch.tensor(request.prompt) for request in requests]
-    tokens, mask = (
-        pad_sequence(each, batch_first=True, padding_side="left").to(network.device)
-        for each in (prompts, [torch.ones_like(prompt) for prompt in prompts])
-    )
+    tokens, mask = network.pad([request.prompt for request in requests], side="left")
     draws = torch.from_numpy(uniforms).to(network.device)
     logprobs: list[Tensor] = []
 

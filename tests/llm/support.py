@@ -2,11 +2,12 @@ import copy
 import zlib
 
 import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
 from benchmarks.tiny import tiny_model, tiny_tokenizer
+from classic.runtime.seeding import seeded
 from rlhf.algorithms.grpo import GRPO
-from rlhf.algorithms.online import OnlineJob
 from rlhf.learner import Cluster
 from rlhf.model.training import prepare
 
@@ -41,7 +42,7 @@ def run_grpo(given=None, **settings):
 
 def grpo_trainer(given=None, **settings):
     config = rlhf.GRPOConfig(**SMALL | settings)
-    return GRPO(config, OnlineJob.load(config, Cluster(config), **given or objects()))
+    return GRPO(config, Cluster(config), given or objects())
 
 
 def watch_gradients(trainer):
@@ -60,3 +61,35 @@ def save_model(folder, model=None, tokenizer=None):
     (talkative_model() if model is None else model).save_pretrained(folder)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def pairs(count=12):
+    """The reply in digits is the better one."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    return [
+        {"prompt": f"Item {n}" + "?" * (n % 3), "chosen": str(n * 7919)[:3], "rejected": letters[n % 20 :][: 2 + n % 3]}
+        for n in range(1, count + 1)
+    ]
+
+
+def tiny_classifier(family="llama", labels=("score",), seed=0, **changes):
+    config = tiny_model(family, **changes).config
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {name: index for index, name in enumerate(labels)}
+    with seeded(seed):
+        return AutoModelForSequenceClassification.from_config(config).eval()
+
+
+def trainer_of(kind, config, given):
+    return kind(config, Cluster(config), given)
+
+
+def stock_score(folder, prompt, reply):
+    """As a user would get it, with transformers alone."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager")
+    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    ids = (tokenizer.apply_chat_template(messages) if tokenizer.chat_template else tokenizer(prompt + reply))[
+        "input_ids"
+    ]
+    return model(torch.tensor([ids])).logits[0].detach()

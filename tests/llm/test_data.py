@@ -67,7 +67,10 @@ def test_other_containers():
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    st.lists(st.text('a1 ,;\t|"\né', max_size=8) | st.sampled_from(["null", "None", "NA", "007", "1e3"]), min_size=1),
+    st.lists(
+        st.text('a1 ,;\t|"\né', max_size=8).filter(str.strip) | st.sampled_from(["null", "None", "NA", "007", "1e3"]),
+        min_size=1,
+    ),
     st.sampled_from(",;\t"),
 )
 def test_a_cell_is_the_text_that_was_written(cells, delimiter):

@@ -1,0 +1,51 @@
+"""The reward model, DPO and SFT against TRL, on multi-turn conversations, in rows a second."""
+
+import tempfile
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import rlhf
+from benchmarks.harness import Options, Row
+from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds
+
+BATCH = 8
+
+
+def conversations(options: Options, command: str) -> list[dict[str, Any]]:
+    """One step's worth, made of GSM8K's text. Every other pair has an earlier exchange in its prompt."""
+    problems = islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), 3 * BATCH)
+    turns = [(row["prompt"], [{"role": "assistant", "content": row["answer"]}]) for row in problems]
+    rows = []
+    for index in range(BATCH):
+        (earlier, earlier_answer), (question, right), (_, wrong) = turns[3 * index : 3 * index + 3]
+        prompt = [*earlier, *earlier_answer, *question] if index % 2 else question
+        pair = {"prompt": prompt, "chosen": right, "rejected": wrong}
+        rows.append({"messages": prompt + right} if command == "sft" else pair)
+    return rows
+
+
+def ours(command: str, options: Options) -> float:
+    settings = {"reward": rlhf.RewardConfig, "dpo": rlhf.DPOConfig, "sft": rlhf.SFTConfig}[command]
+    with tempfile.TemporaryDirectory() as out:
+        config = settings(**our_settings(options, out), batch_size=BATCH)
+        steps = our_steps(getattr(rlhf, command)(config, data=conversations(options, command)).path)
+    return BATCH * len(steps) / sum(step["seconds"] for step in steps)
+
+
+def peer(command: str, options: Options) -> float:
+    import datasets
+    import trl
+
+    name = {"reward": "Reward", "dpo": "DPO", "sft": "SFT"}[command]
+    only_replies = {"assistant_only_loss": True} if command == "sft" else {}
+    with tempfile.TemporaryDirectory() as out:
+        config = getattr(trl, f"{name}Config")(
+            **peer_settings(options, out, 1, BATCH), model_init_kwargs={"dtype": "float32"}, **only_replies
+        )
+        data = datasets.Dataset.from_list(conversations(options, command))
+        seconds = peer_step_seconds(getattr(trl, f"{name}Trainer")(options.model, args=config, train_dataset=data))
+    return BATCH * len(seconds) / sum(seconds)
+
+
+ROWS = {name: Row("rows/s", "TRL", partial(ours, name), partial(peer, name)) for name in ("reward", "dpo", "sft")}

@@ -1,0 +1,54 @@
+"""What the language-model rows share: TRL at its fastest, and the time of each step on both sides."""
+
+import json
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Options
+
+
+def peer_settings(options: Options, out: str, micro_batch: int, batch: int) -> dict[str, Any]:
+    """No activation checkpointing, nothing saved and nothing reported."""
+    import torch
+
+    micro_batch = options.peer_micro_batch or micro_batch
+    return {
+        "output_dir": out,
+        "max_steps": options.steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "learning_rate": 1e-6,
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": options.dtype == "bfloat16",
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def our_settings(options: Options, out: str) -> dict[str, Any]:
+    shared = {"model": options.model, "dtype": options.dtype, "steps": options.steps}
+    return shared | {"out": out, "lora_rank": 0, "lr": 1e-6, "eval_limit": 0}
+
+
+def peer_step_seconds(trainer: Any) -> list[float]:
+    """Train, and time each step after the first, from the end of the one before."""
+    from transformers import TrainerCallback
+
+    ends: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    return [end - start for start, end in pairwise(ends)]
+
+
+def our_steps(run: Path) -> list[dict[str, Any]]:
+    """The log of each step after the first."""
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()[1:]]

@@ -1,0 +1,21 @@
+"""Supervised fine-tuning. Given preference pairs, it learns from the chosen replies.
+
+accelerate launch recipes/sft.py [--model M] [--data YOUR_FILE] ...
+
+It takes every flag of `rlhf sft`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import rlhf
+
+DEFAULTS: dict[str, Any] = {
+    "model": "distilbert/distilgpt2",
+    "data": str(Path(__file__).resolve().parents[1] / "data" / "reviews"),
+    "batch_size": 32,
+}
+
+if __name__ == "__main__":
+    with rlhf.friendly_errors():
+        rlhf.sft(rlhf.parse_flags(rlhf.SFTConfig, **DEFAULTS))

@@ -1,0 +1,116 @@
+"""The offline loop: epochs of batches from fixed data, with the loss left to the algorithm."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classic.runtime.errors import UserError
+from classic.runtime.loop import Outcome
+from classic.runtime.terminal import say
+from rlhf.algorithms.base import Data, Inputs, ModelTrainer
+from rlhf.config import OfflineConfig
+from rlhf.data.example import Example, Kind
+from rlhf.data.intake import load_tables
+from rlhf.data.order import shuffled_rows
+from rlhf.data.table import Table
+from rlhf.group import Unit
+from rlhf.learner import Cluster
+from rlhf.model.chat import Codec, which_fit
+from rlhf.model.loading import load_config, load_tokenizer
+from rlhf.model.network import Network, context_length
+from rlhf.preferences import agreement, wins
+
+Encode = Callable[[Codec, Example], Unit]
+
+
+def load_data(config: OfflineConfig, inputs: Inputs, kind: Kind, encode: Encode) -> tuple[Codec, Data]:
+    """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
+    tables = load_tables(config, kind, inputs.get("data"), inputs.get("eval_data"))
+    source = inputs.get("model", config.model)
+    codec = Codec(inputs.get("tokenizer") or load_tokenizer(source), config.raw_text)
+    limit = min(config.max_length, context_length(load_config(source)), codec.tokenizer.model_max_length)
+
+    def fitting(table: Table, name: str) -> Table:
+        fits = np.fromiter(which_fit(table, lambda each: max(map(len, encode(codec, each))), limit), bool)
+        if not fits.all():
+            message = f"{(~fits).sum():,} of {len(table):,} {name} rows are longer than {limit:,} tokens"
+            message += f" (the first: {table[int(fits.argmin())].place})"
+            advice = "Raise --max-length" if limit == config.max_length else "The model reads no more"
+            if name == "training" and not fits.any():
+                raise UserError(f"{message}, so none is left. {advice}.")
+            say(f"Dropped: {message}. {advice}.")
+        return table.select(fits)
+
+    return codec, Data(fitting(tables[0], "training"), fitting(tables[1], "held-out"))
+
+
+class OfflineTrainer(ModelTrainer):
+    shown: tuple[str, ...] = ("loss", "accuracy")
+    config: Any
+    encode: Encode
+
+    def __init__(self, config: OfflineConfig, cluster: Cluster, data: Data, codec: Codec, network: Network) -> None:
+        super().__init__(config, cluster, data, network)
+        self.codec = codec
+        self.steps_an_epoch = math.ceil(len(data.train) / config.batch_size)
+        planned = math.ceil(config.epochs * self.steps_an_epoch)
+        self.last_step = config.steps or planned
+        self.annealing_steps = max(planned, self.last_step)
+
+    @abstractmethod
+    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
+        """For a micro-batch: `loss`, and for pairs the scores `chosen` and `rejected`. → [B] each."""
+
+    def terms_in(self, units: Sequence[Unit]) -> int:
+        """What the sum of the losses is divided by."""
+        return len(units)
+
+    def advance(self) -> Outcome:
+        size, batch_size = len(self.data.train), self.config.batch_size
+        epoch, start = self.step // self.steps_an_epoch, self.step % self.steps_an_epoch * batch_size
+        rows = shuffled_rows(size, self.config.seed, epoch * size + start, min(batch_size, size - start))
+        loss, measures = self.run([self.data.train[row] for row in rows])
+        figures = {"loss": loss, "grad_norm": self.descend(), "epoch": epoch + (start + len(rows)) / size}
+        if "chosen" in measures:
+            figures["accuracy"] = float(wins(measures["chosen"], measures["rejected"]).mean())
+        self.step += 1
+        return Outcome(figures)
+
+    @torch.no_grad()
+    def evaluate(self) -> Outcome:
+        if not (examples := list(self.data.held_out)):
+            return Outcome({})
+        loss, measures = self.run(examples)
+        rows = [
+            example.as_row() | {"scores": {name: float(values[index]) for name, values in measures.items()}}
+            for index, example in enumerate(examples)
+        ]
+        figures = agreement(examples, measures["chosen"], measures["rejected"]) if "chosen" in measures else {}
+        return Outcome({"loss": loss, **figures, "rows": len(examples)}, rows)
+
+    def run(self, examples: Sequence[Example]) -> tuple[float, dict[str, np.ndarray]]:
+        """The mean loss and each example's measures. Gradients are added up too, unless they are off."""
+        units = [self.encode(self.codec, example) for example in examples]
+        terms = self.terms_in(units)
+        # Neighbours share their prefixes in a pack, and their padding on the stock path.
+        keys = [unit[0].prompt if self.network.packed else [max(map(len, unit))] for unit in units]
+        order = sorted(range(len(units)), key=keys.__getitem__)
+        mine = []
+        for batch in self.my_batches([units[index] for index in order]):
+            indices = [order[each] for each in batch]
+            measured = self.measure([examples[index] for index in indices], [units[index] for index in indices])
+            if torch.is_grad_enabled():
+                (measured["loss"].sum() / terms).backward()
+            mine.append((indices, {name: values.tolist() for name, values in measured.items()}))
+
+        measures: dict[str, np.ndarray] = {}
+        for share in self.cluster.gather(mine):
+            for indices, part in share:
+                for name, values in part.items():
+                    measures.setdefault(name, np.zeros(len(units)))[indices] = values
+        return float(measures["loss"].sum() / terms), measures

@@ -1,0 +1,53 @@
+"""Supervised fine-tuning: the mean negative log-prob of the assistant's tokens, in every one of its turns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from classic.runtime.errors import UserError
+from rlhf.algorithms.base import Inputs
+from rlhf.algorithms.offline import OfflineTrainer, load_data
+from rlhf.config import SFTConfig
+from rlhf.data.example import Example
+from rlhf.group import Unit
+from rlhf.learner import Cluster
+from rlhf.model.chat import Codec
+from rlhf.model.policy import Policy
+
+
+def assistant_turns(codec: Codec, example: Example) -> Unit:
+    """Each turn as a continuation of what the model would have been shown. The pack joins them up again."""
+    messages = example.answered(example.replies[0])
+    if any("tool_calls" in message for message in messages):
+        raise UserError(f"{example.place}: SFT on tool calls is not supported. Write them into the content.")
+    if not any(message["content"] for message in example.prompt):  # running text is no conversation
+        codec = replace(codec, raw_text=True)
+    return [
+        codec.continuation(messages[:index], message["content"], example.place)
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant" and index
+    ]
+
+
+class SFT(OfflineTrainer):
+    shown = ("loss",)
+    encode = staticmethod(assistant_turns)
+
+    def __init__(self, config: SFTConfig, cluster: Cluster, inputs: Inputs) -> None:
+        codec, data = load_data(config, inputs, "completions", assistant_turns)
+        self.policy = Policy(inputs.get("model", config.model), codec, config, cluster, with_reference=False)
+        super().__init__(config, cluster, data, codec, self.policy.network)
+
+    def terms_in(self, units: Sequence[Unit]) -> int:
+        return sum(len(turn.tokens) for unit in units for turn in unit)
+
+    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
+        logprobs = self.network.logprobs([turn for unit in units for turn in unit])
+        by_example = logprobs.split([self.terms_in([unit]) for unit in units])
+        return {"loss": -torch.stack([each.sum() for each in by_example])}
+
+    def export(self, folder: Path) -> None:
+        self.policy.export(folder)

@@ -1,0 +1,43 @@
+"""PPO's critic: a value for the text before each token. It shares the policy's trunk, or has its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from rlhf.group import Continuation
+from rlhf.model.network import Network
+from rlhf.model.scorer import Scorer
+
+
+class SharedCritic:
+    """A linear head on the policy's last hidden states, so that one pass gives log-probs and values."""
+
+    def __init__(self, policy: Network) -> None:
+        self.policy = policy
+        self.module = nn.utils.skip_init(nn.Linear, policy.head.projection.in_features, 1, device=policy.device)
+        for weight in self.module.parameters():
+            nn.init.zeros_(weight)
+
+    def values(self, continuations: Sequence[Continuation]) -> Tensor:
+        return self.module(self.policy.states(continuations).float()).squeeze(1)
+
+    def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
+        states = self.policy.states(continuations)
+        return self.policy.logprobs(continuations, temperature, states), self.module(states.float()).squeeze(1)
+
+
+@dataclass
+class SeparateCritic:
+    policy: Network
+    scorer: Scorer
+
+    @property
+    def module(self) -> nn.Module:
+        return self.scorer.network.model
+
+    def values(self, continuations: Sequence[Continuation]) -> Tensor:
+        return self.scorer.values(continuations)
+
+    def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
+        return self.policy.logprobs(continuations, temperature), self.values(continuations)

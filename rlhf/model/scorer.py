@@ -1,0 +1,85 @@
+"""A sequence classifier as a reward model: a decoder on the packed path, or an encoder on the stock one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+
+from classic.runtime.seeding import seeded
+from rlhf.config import TrainConfig
+from rlhf.group import Continuation, Tokens
+from rlhf.model.chat import Codec
+from rlhf.model.loading import ModelSource, is_classifier, load_config, load_model
+from rlhf.model.network import Network
+from rlhf.model.training import export_model, make_trainable, prepare, storage_dtype
+
+
+class Scorer:
+    def __init__(self, model: PreTrainedModel, codec: Codec, device: torch.device, dtype: torch.dtype) -> None:
+        self.codec = codec
+        self.network = prepare(model, device, dtype, Network.states)
+        for layer in _head_layers(model):
+            layer.float()  # two close scores would round to a tie in bf16
+        self._adapted: PeftModel | None = None
+
+    @classmethod
+    def trained(cls, source: ModelSource, codec: Codec, device: torch.device, dtype: torch.dtype) -> "Scorer":
+        return cls(load_model(source, AutoModelForSequenceClassification, dtype), codec, device, dtype)
+
+    @classmethod
+    def trainable(
+        cls, source: ModelSource, codec: Codec, config: TrainConfig, device: torch.device, dtype: torch.dtype
+    ) -> "Scorer":
+        """With one output. A reward model keeps its head; any other model gets one that starts at 0."""
+        described = load_config(source)
+        keeps_head = is_classifier(source) and described.num_labels == 1
+        with seeded(config.seed):
+            model = load_model(
+                source, AutoModelForSequenceClassification, storage_dtype(config, dtype), new_head=not keeps_head
+            )
+        tokenizer = codec.tokenizer
+        if not keeps_head:
+            # Stock transformers finds the last token by the pad id, so the export must agree on one.
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+        scorer = cls(model, codec, device, dtype)
+        scorer._adapted = make_trainable(scorer.network, config)
+        layers = _head_layers(model)
+        for layer in layers:
+            layer.requires_grad_(True)
+        if not keeps_head:
+            for weight in layers[-1].parameters():
+                nn.init.zeros_(weight)
+        return scorer
+
+    def logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """→ [B, labels] in fp32."""
+        network, model = self.network, self.network.model
+        pad = model.config.get_text_config().pad_token_id
+        if not hasattr(model, "score"):  # an encoder, which pools in its own way
+            tokens, mask = network.pad(sequences, pad or 0)
+            with network.autocast():
+                return model(input_ids=tokens, attention_mask=mask).logits.float()
+        # A decoder is read at its last token that is not the pad, as stock transformers reads it.
+        ends = [next((end for end in range(len(each), 1, -1) if each[end - 1] != pad), 1) for each in sequences]
+        states = network.states([Continuation.after(each[:end]) for each, end in zip(sequences, ends, strict=True)])
+        return model.score(states.float())
+
+    def values(self, continuations: Sequence[Continuation]) -> Tensor:
+        """As a critic: the score of all that comes before each token. → [N]."""
+        return self.network.model.score(self.network.states(continuations).float()).squeeze(1)
+
+    def export(self, folder: Path) -> None:
+        export_model(self.network, self._adapted, folder)
+        self.codec.tokenizer.save_pretrained(folder)
+        if not self.codec.is_chat:  # so that it is scored as it was trained
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+
+
+def _head_layers(model: PreTrainedModel) -> list[nn.Module]:
+    trunk = set(model.base_model.modules())
+    return [each for each in model.modules() if isinstance(each, nn.Linear) and each not in trunk]

@@ -1,0 +1,85 @@
+"""A reward model, or any classifier with a named label, as a reward."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
+from rlhf.config import ModelConfig
+from rlhf.data.columns import listing
+from rlhf.group import Continuation
+from rlhf.learner import Cluster
+from rlhf.model.batching import micro_batches
+from rlhf.model.chat import Codec
+from rlhf.model.hardware import micro_batch_budget
+from rlhf.model.loading import ModelSource, is_classifier, load_config, load_tokenizer
+from rlhf.model.policy import Policy
+from rlhf.model.scorer import Scorer
+from rlhf.rewards.base import Reply, Reward, TrainerState
+
+
+class ModelReward(Reward):
+    """Replies reach it as text and are encoded in its own way, so its tokenizer need not be the policy's."""
+
+    def __init__(self, source: ModelSource, label: str | None, config: ModelConfig) -> None:
+        self.source, self.config = source, config
+        shown = source if isinstance(source, str) else type(source).__name__
+        self.name = label.lower() if label else Path(shown).name
+        described = load_config(source)
+        if not is_classifier(source):
+            raise UserError(
+                f"{shown} is not a reward model: it has no trained score head. Train one with `rlhf reward`."
+            )
+        labels = {str(name).lower(): index for index, name in described.id2label.items()}
+        self.label = labels.get(label.lower()) if label else None
+        if self.label is None and (label or len(labels) > 1):
+            raise UserError(
+                f"{shown} has the labels {listing(described.id2label.values())}. "
+                f"Name the one to reward, as in {shown}:{described.id2label[len(labels) - 1]}."
+            )
+        self.independent_labels = len(labels) == 1 or described.problem_type == "multi_label_classification"
+        self.codec = Codec(load_tokenizer(source))
+
+    def reads_tokens_of(self, policy: Policy) -> bool:
+        """Whether it is a decoder that can be run on the policy's own token ids."""
+        model, theirs = self.scorer.network.model, policy.network
+        return (
+            hasattr(model, "score")
+            and self.codec.tokenizer.get_vocab() == policy.codec.tokenizer.get_vocab()
+            and model.get_input_embeddings().num_embeddings >= theirs.head.projection.out_features
+            and self.scorer.network.context_length >= theirs.context_length
+        )
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        cluster = Cluster(self.config)
+        return Scorer.trained(self.source, self.codec, cluster.device, cluster.dtype)
+
+    @torch.no_grad()
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+        """The model's one output, or the named label's probability. None where the text does not fit."""
+        network = self.scorer.network
+        sequences = [self.codec.scored_text(reply.example, reply.text) for reply in replies]
+        limit = min(network.context_length, self.codec.tokenizer.model_max_length)
+        order = [index for index, tokens in enumerate(sequences) if len(tokens) <= limit]
+        if too_long := len(replies) - len(order):
+            say(f"{too_long} replies are longer than the {limit:,} tokens that {self.name} reads, and get no score.")
+        order.sort(key=lambda index: sequences[index] if network.packed else [len(sequences[index])])
+
+        scores: list[float | None] = [None] * len(replies)
+        units = [[Continuation.after(sequences[index])] for index in order]
+        for batch in micro_batches(units, micro_batch_budget(network, max(map(len, sequences))), packed=network.packed):
+            logits = self.scorer.logits([sequences[index] for index in order[batch]])
+            if not logits.isfinite().all():
+                raise UserError(f"The reward model {self.name} gives scores that are not finite.")
+            if self.label is not None:
+                logits = logits.sigmoid() if self.independent_labels else logits.softmax(1)
+            for index, score in zip(order[batch], logits[:, self.label or 0].tolist(), strict=True):
+                scores[index] = score
+        return scores
+
+    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
+        return {} if self.label is None else {f"{self.name}_rate": None if score is None else float(score > 0.5)}

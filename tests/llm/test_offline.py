@@ -1,0 +1,258 @@
+"""The reward model, SFT and DPO."""
+
+import json
+import subprocess
+import sys
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import trl
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import rlhf
+from benchmarks.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
+from rlhf.algorithms.dpo import DPO
+from rlhf.algorithms.reward import RewardModel
+from rlhf.algorithms.sft import SFT, assistant_turns
+from rlhf.data.example import Example
+from rlhf.model.chat import Codec
+from rlhf.preferences import agreement
+from tests.helpers import read_lines, without_times, write_lines
+from tests.llm.support import pairs, save_model, stock_score, tiny_classifier, trainer_of, watch_gradients
+
+STAGES = {"reward": rlhf.RewardConfig, "sft": rlhf.SFTConfig, "dpo": rlhf.DPOConfig}
+TRAINERS = {"reward": RewardModel, "sft": SFT, "dpo": DPO}
+WHOLE = {"lora_rank": 0, "eval_limit": 0, "batch_size": 6}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def run(stage, model=None, data=None, tokenizer=None, **settings):
+    config = STAGES[stage](**{"lr": 1e-2, "batch_size": 8} | settings)
+    given = {"model": tiny_model() if model is None else model, "tokenizer": tokenizer or tiny_tokenizer()}
+    return getattr(rlhf, stage)(config, data=data or pairs(100), **given)
+
+
+def as_chats(rows):
+    return [
+        row
+        | {
+            "prompt": [user(row["prompt"])],
+            "chosen": [assistant(row["chosen"])],
+            "rejected": [assistant(row["rejected"])],
+        }
+        for row in rows
+    ]
+
+
+def trl_step(name, folder, rows, move_away=False, **settings):
+    """TRL's model, with its loss and gradient on all the rows as one batch."""
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    config = getattr(trl, f"{name}Config")("trl", model_init_kwargs={"dtype": "float32"}, **options, **settings)
+    trainer = getattr(trl, f"{name}Trainer")(folder, args=config, train_dataset=datasets.Dataset.from_list(rows))
+    if move_away:
+        trainer.model.load_state_dict(tiny_model(seed=1).state_dict())
+    loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+    loss.backward()
+    return trainer.model, loss.item()
+
+
+def assert_same_step(ours, model, loss):
+    ours.network.model.load_state_dict(model.state_dict())
+    gradients = watch_gradients(ours)
+    assert ours.advance().figures["loss"] == pytest.approx(loss, abs=1e-5)
+    assert_close(list(gradients[0].values()), [each.grad for each in model.parameters()], atol=2e-5, rtol=1e-3)
+
+
+def test_the_reward_loss_equals_trls():
+    rows = as_chats([row | {"margin": index / 4} for index, row in enumerate(pairs(6))])
+    folder = save_model("model", tiny_model())
+    ours = trainer_of(RewardModel, rlhf.RewardConfig(model=folder, centring_coef=0.1, **WHOLE), {"data": rows})
+    assert_same_step(ours, *trl_step("Reward", folder, rows, center_rewards_coefficient=0.1))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_dpo_loss_equals_trls(chat):
+    rows = as_chats(pairs(6)) if chat else pairs(6)
+    folder = save_model("model", tiny_model(), tiny_tokenizer(chat=chat))
+    ours = trainer_of(DPO, rlhf.DPOConfig(model=folder, beta=0.3, **WHOLE), {"data": rows})
+    assert_same_step(ours, *trl_step("DPO", folder, rows, move_away=True, beta=0.3))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_sft_loss_equals_trls(chat):
+    tokenizer = tiny_tokenizer(chat=chat)
+    if chat:  # the same template, with TRL's marks around what the assistant says
+        said = "{{ m.content }}{{ eos_token }}"
+        marked = "{% if m.role == 'assistant' %}{% generation %}_{% endgeneration %}{% else %}_{% endif %}"
+        tokenizer.chat_template = CHAT_TEMPLATE.replace(said, marked.replace("_", said))
+        rows = [
+            {"messages": [user(row["prompt"]), assistant(row["rejected"]), user("More"), assistant(row["chosen"])]}
+            for row in pairs(6)
+        ]
+    else:
+        rows = [{"prompt": row["prompt"], "completion": row["rejected"]} for row in pairs(6)]
+    folder = save_model("model", tiny_model(), tokenizer)
+    ours = trainer_of(SFT, rlhf.SFTConfig(model=folder, **WHOLE), {"data": rows})
+    assert_same_step(ours, *trl_step("SFT", folder, rows, assistant_only_loss=chat))
+
+
+def test_sft_scores_every_assistant_turn_and_nothing_else():
+    tokenizer, system = tiny_tokenizer(), {"role": "system", "content": "Rules"}
+    turns = assistant_turns(Codec(tokenizer), Example("", [system, user("Hi"), assistant("Yo"), user("So?")], ("Ok",)))
+    assert [tokenizer.decode(turn.tokens) for turn in turns] == ["Yo</s>", "Ok</s>"]
+    assert tokenizer.decode(turns[1].prompt) == "<s>s:Rules</s>u:Hi</s>a:Yo</s>u:So?</s>a:"
+
+
+def test_running_text_is_trained_on_whole():
+    trainer = trainer_of(
+        SFT, rlhf.SFTConfig(**WHOLE), {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "data": [{"text": "Once"}]}
+    )
+    (turn,) = assistant_turns(trainer.codec, trainer.data.train[0])
+    assert (turn.prompt, tiny_tokenizer().decode(turn.tokens)) == ([1], "Once</s>")
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_held_out_figures_improve(stage, family):
+    summary = run(stage, tiny_model(family), epochs=2).summary
+    assert summary["after"]["loss"] < 0.8 * summary["before"]["loss"]
+    assert stage == "sft" or (summary["before"]["accuracy"], summary["after"]["accuracy"]) == (0.5, 1)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_micro_batches_change_nothing(stage):
+    def gradient(tokens):
+        model = tiny_classifier() if stage == "reward" else tiny_model()
+        given = {"model": model, "tokenizer": tiny_tokenizer(), "data": pairs(5)}
+        trainer = trainer_of(TRAINERS[stage], STAGES[stage](micro_batch_tokens=tokens, **WHOLE), given)
+        gradients = watch_gradients(trainer)
+        trainer.advance()
+        return gradients
+
+    assert_close(gradient(1), gradient(0), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_resume_at_an_epochs_edge_changes_nothing(stage):
+    settings = {"data": pairs(20), "epochs": 2, "eval_limit": 0}  # three steps an epoch, the last one short
+    whole = run(stage, out="whole", **settings)
+    run(stage, out="parts", steps=3, **settings)
+    parts = run(stage, out="parts", resume=True, **settings)
+    logs = [without_times(read_lines(each.path / "metrics.jsonl")) for each in (whole, parts)]
+    assert logs[0] == logs[1]
+    assert [line["epoch"] for line in logs[0]] == [0.4, 0.8, 1, 1.4, 1.8, 2]
+    assert_close(*(load_file(each.model / "model.safetensors") for each in (whole, parts)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize(
+    ("family", "chat"),
+    [("llama", True), ("gemma2", True), ("qwen3", False), ("gpt2", False), ("bloom", True), ("bert", False)],
+)
+def test_a_reward_model_learns_and_stock_transformers_gives_its_scores(family, chat, lora_rank):
+    folder = save_model("base", tiny_model(family, initializer_range=0.1), tiny_tokenizer(chat=chat))
+    trained = rlhf.reward(rlhf.RewardConfig(model=folder, lr=5e-3, epochs=3, lora_rank=lora_rank), data=pairs(100))
+    assert trained.summary["before"]["accuracy"] == 0.5
+    assert trained.summary["after"]["accuracy"] >= 0.9
+    row = read_lines(trained.path / "evaluation/after.jsonl")[0]
+    (scored,) = rlhf.score(rlhf.ScoreConfig(reward=[str(trained.path)]), data=[row])
+    for side in ("chosen", "rejected"):
+        stock = stock_score(trained.model, row["prompt"][0]["content"], row[side]).item()
+        assert row["scores"][side] == pytest.approx(stock, abs=1e-4) == scored[side]
+
+
+def test_the_saved_head_is_the_trained_one_in_a_new_process():
+    trained = run("reward", steps=3)
+    rows = read_lines(trained.path / "evaluation/after.jsonl")
+    command = [
+        sys.executable,
+        "-m",
+        "rlhf",
+        "score",
+        "--reward",
+        trained.path,
+        "--data",
+        write_lines("rows.jsonl", rows),
+    ]
+    scores = [json.loads(line)["chosen"] for line in subprocess.check_output(command, text=True).splitlines()]
+    assert scores == pytest.approx([row["scores"]["chosen"] for row in rows], abs=1e-5)
+    assert len(set(scores)) > 1
+
+
+def test_a_reward_model_trained_on_raw_text_is_scored_on_raw_text():
+    trained = run("reward", steps=3, raw_text=True)
+    row = read_lines(trained.path / "evaluation/after.jsonl")[0]
+    (scored,) = rlhf.score(rlhf.ScoreConfig(), data=[row], reward=trained.path)
+    assert scored["chosen"] == pytest.approx(row["scores"]["chosen"], abs=1e-5)
+
+
+def test_a_reward_model_keeps_its_head_and_a_classifier_gets_a_new_one():
+    first = run("reward", steps=3)
+    assert run("reward", str(first.path), steps=1).summary["before"] == pytest.approx(first.summary["after"], abs=1e-5)
+    classifier = save_model("classifier", tiny_classifier("bert", ("bad", "good")))
+    assert run("reward", classifier, steps=1).summary["before"]["accuracy"] == 0.5
+    with pytest.raises(rlhf.UserError, match="should be a causal language model"):
+        run("sft", str(first.path))
+
+
+def test_centring_pulls_scores_towards_zero():
+    def offset(coef):
+        trained = run("reward", tiny_classifier(), centring_coef=coef, epochs=2)
+        rows = read_lines(trained.path / "evaluation/after.jsonl")
+        return np.mean([(row["scores"]["chosen"] + row["scores"]["rejected"]) ** 2 for row in rows])
+
+    assert offset(1.0) < offset(0.0) / 2
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_rows_that_are_too_long_are_dropped_aloud_and_never_cut(stage, capsys):
+    rows = [*pairs(8), {"prompt": "?", "chosen": "x" * 50, "rejected": "y"}]
+    assert run(stage, data=rows, max_length=40, eval_limit=0).summary["steps"] == 1
+    assert "1 of 9 training rows are longer than 40 tokens (the first: data, row 9)" in capsys.readouterr().err
+    with pytest.raises(rlhf.UserError, match=r"none is left\. Raise --max-length"):
+        run(stage, data=rows, max_length=5)
+
+
+def test_held_out_accuracy_is_a_count_over_rows():
+    trained = run("reward", tiny_classifier(), lr=0, steps=1, micro_batch_tokens=70, data=pairs(170))
+    rows = read_lines(trained.path / "evaluation/after.jsonl")
+    right = sum(row["scores"]["chosen"] > row["scores"]["rejected"] for row in rows)
+    assert 0 < right < len(rows) == 17
+    assert trained.summary["after"]["accuracy"] == right / 17
+
+
+def test_the_reports_figures_on_a_worked_example():
+    examples = [Example("", [user(f"Q{n}")], ("long reply", "no") if n else ("no", "long reply")) for n in range(4)]
+    gap = np.log(3)  # a confidence of 75%
+    figures = agreement(examples, np.array([-gap, gap, gap, gap]), np.zeros(4))
+    assert figures == pytest.approx(
+        {
+            "accuracy": 0.75,
+            "accuracy_low": 0.25,
+            "accuracy_high": 1,
+            "calibration_error": 0,
+            "longer_wins": 0.75,
+            "length_correlation": 1,
+        }
+    )
+
+
+def test_a_bad_margin_is_named():
+    with pytest.raises(rlhf.UserError, match="row 2: 'margin' should be a number"):
+        run("reward", data=[pairs(1)[0], pairs(2)[1] | {"margin": "wide"}], eval_limit=0)
+
+
+def test_bfloat16_keeps_the_head_in_fp32():
+    trained = run("reward", dtype="bfloat16", epochs=2)
+    assert trained.summary["after"]["accuracy"] == 1
+    assert load_file(trained.model / "model.safetensors")["score.weight"].dtype == torch.float32
