@@ -1,12 +1,14 @@
 """`classic` against Stable-Baselines3: steps a second at the RL Zoo's settings, and time until a task is passed."""
 
+import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import classic
@@ -15,6 +17,7 @@ from benchmarks.harness import Options, Row
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 PASS_MARKS = {CARTPOLE: 475, PENDULUM: -200}
 SEEDS = range(5)
+REPEATS, WARM_UP = 3, 1000  # a rate is the best of three runs on each side, after their first steps
 # How often both sides are evaluated, in steps, and on how many episodes. Evaluation is not timed.
 CHECK_EVERY, CHECK_EPISODES = {CARTPOLE: 2048, PENDULUM: 500}, 20
 
@@ -93,7 +96,7 @@ _RAW: dict[str, Any] = {
 _ROLLOUT = _RAW | {"num_envs": 8, "hidden": (64, 64), "entropy_coef": 0}
 SAME_WORK: dict[str, tuple[int, dict[str, Any]]] = {
     "ppo": (
-        40_000,
+        20_000,
         _ROLLOUT
         | {
             "horizon": 32,
@@ -105,9 +108,9 @@ SAME_WORK: dict[str, tuple[int, dict[str, Any]]] = {
             "anneal_lr": True,
         },
     ),
-    "a2c": (80_000, _ROLLOUT | {"horizon": 5, "gae_lambda": 1, "lr": 7e-4}),
+    "a2c": (50_000, _ROLLOUT | {"horizon": 5, "gae_lambda": 1, "lr": 7e-4}),
     "dqn": (
-        12_000,
+        6000,
         _RAW
         | {
             "num_envs": 1,
@@ -142,41 +145,47 @@ SAME_WORK: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def peer_model(algorithm: str, seed: int, threads: int) -> Any:
+    """Stable-Baselines3 at its fastest: no checks on distributions, no monitor, and denormals flushed."""
+    import gymnasium
     import numpy as np
     import sb3_contrib
     import stable_baselines3 as sb3
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import DummyVecEnv
 
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+    torch.distributions.Distribution.set_default_validate_args(False)
     zoo = ZOO[algorithm]
+    envs = DummyVecEnv([partial(gymnasium.make, zoo.env, disable_env_checker=True)] * zoo.envs)
     noise = {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1))} if algorithm in ("ddpg", "td3") else {}
     kind = getattr(sb3_contrib if algorithm == "trpo" else sb3, algorithm.upper())
-    return kind("MlpPolicy", make_vec_env(zoo.env, zoo.envs, seed), seed=seed, device="cpu", **zoo.settings, **noise)
+    return kind("MlpPolicy", envs, seed=seed, device="cpu", **zoo.settings, **noise)
 
 
 def our_rate(algorithm: str, _: Options) -> float:
-    """Through the public function, with logging and saving counted."""
+    """Through the public function. The first line of the log holds the warm-up, and is left out."""
     steps, settings = SAME_WORK[algorithm]
-    with tempfile.TemporaryDirectory() as out:
-        config = classic.configure(
-            algorithm, ZOO[algorithm].env, out=out, steps=steps, eval_every=0, eval_episodes=0, **settings
-        )
-        summary = classic.train(config).summary
-    return summary["steps"] / summary["seconds"]
+    rates = []
+    for seed in range(REPEATS):
+        with tempfile.TemporaryDirectory() as out:
+            unobserved = {"out": out, "eval_every": 0, "eval_episodes": 0}
+            run = classic.train(
+                classic.configure(algorithm, ZOO[algorithm].env, steps=steps, seed=seed, **unobserved, **settings)
+            )
+            first, *lines = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+        rates.append((lines[-1]["step"] - first["step"]) / sum(line["seconds"] for line in lines))
+    return max(rates)
 
 
 def peer_rate(algorithm: str, _: Options) -> float:
-    """The better of one thread and all of them."""
-    import torch
-
     rates = []
-    for threads in {1, torch.get_num_threads()}:
-        model = peer_model(algorithm, 0, threads)
-        started = time.perf_counter()
-        model.learn(SAME_WORK[algorithm][0])
-        rates.append(model.num_timesteps / (time.perf_counter() - started))
+    for seed in range(REPEATS):
+        model = peer_model(algorithm, seed, _best_threads(algorithm)).learn(WARM_UP)
+        warm, started = model.num_timesteps, time.perf_counter()
+        model.learn(SAME_WORK[algorithm][0] - warm, reset_num_timesteps=False)
+        rates.append((model.num_timesteps - warm) / (time.perf_counter() - started))
     return max(rates)
 
 
@@ -199,10 +208,10 @@ def our_seconds_to_pass(algorithm: str, seed: int) -> float:
 
 def peer_seconds_to_pass(algorithm: str, seed: int) -> float:
     """With the Zoo's settings. A run that never passes is let off with the time that it took."""
-    import torch
+    from stable_baselines3.common.callbacks import BaseCallback
 
-    zoo, threads = ZOO[algorithm], torch.get_num_threads()
-    model = peer_model(algorithm, seed, threads if zoo.env == PENDULUM or algorithm == "dqn" else 1)
+    zoo = ZOO[algorithm]
+    model = peer_model(algorithm, seed, _best_threads(algorithm))
     scale = 2 if zoo.env == PENDULUM else 1  # our actions run from −1 to 1, and Pendulum's from −2 to 2
 
     def greedy(features: Any) -> Any:
@@ -210,9 +219,33 @@ def peer_seconds_to_pass(algorithm: str, seed: int) -> float:
         return actions / scale if scale > 1 else actions
 
     clock = _Clock(zoo.env, greedy)
-    model.learn(zoo.steps, lambda *_: not clock.has_passed(model.num_timesteps))
-    torch.set_num_threads(threads)
+
+    class StopOnPass(BaseCallback):
+        passed = False
+
+        def _on_rollout_start(self) -> None:  # just after an update, as on our side
+            self.passed = clock.has_passed(model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return not self.passed
+
+    model.learn(zoo.steps, StopOnPass())
     return clock.seconds()
+
+
+@cache
+def _best_threads(algorithm: str) -> int:
+    """One thread or all of them, whichever trains faster over a short trial."""
+
+    def seconds(threads: int) -> float:
+        model = peer_model(algorithm, 0, threads)
+        model.learning_starts = 0
+        model.learn(10)  # a warm-up
+        started = time.perf_counter()
+        model.learn(100 if ZOO[algorithm].env == PENDULUM else 2048)
+        return time.perf_counter() - started
+
+    return min({1, os.cpu_count() or 1}, key=seconds)
 
 
 class _Clock:

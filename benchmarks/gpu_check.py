@@ -141,7 +141,7 @@ def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict
 
 
 def _backward(network: Network, continuations: list[Continuation]) -> None:
-    for batch in micro_batches([[each] for each in continuations], micro_batch_budget(network, 0), packed=True):
+    for batch in micro_batches([[each] for each in continuations], micro_batch_budget([network], 0), packed=True):
         network.logprobs(continuations[batch]).mean().backward()
 
 

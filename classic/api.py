@@ -29,6 +29,8 @@ def train(config: Config, *, env: EnvFactory | None = None) -> Run:
     from classic.trainer import ClassicTrainer, tuned_for_small_networks
 
     task = Task(env or config.env, config.env_kwargs, config.max_episode_steps)
+    if env:
+        config = replace(config, env="")  # an id only chose the preset, and must not be reloaded in the factory's place
     if config.seeds:
         return _train_seeds(config, env)
     with tuned_for_small_networks(config):
@@ -83,7 +85,7 @@ def load(run: str | Path, *, env: str | EnvFactory | None = None, name: str = "p
         raise UserError(f"{run} holds several seeds. Give one of its seed-N folders.")
     if not (env or record["env"]):
         raise UserError(f"{run} was trained on an environment from a factory. Give --env, or pass `env=`.")
-    kwargs = record["env_kwargs"] if env in (None, record["env"]) else "{}"
+    kwargs = record["env_kwargs"] if env in (None, record["env"]) or (callable(env) and not record["env"]) else "{}"
     return Policy.load(folder, Task(env or record["env"], kwargs, record["max_episode_steps"]), name)
 
 

@@ -30,13 +30,20 @@ class Linear(nn.Module):
     def fit(self, features: Tensor, outputs: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
         """A step down ½ (value − target)² for each of the N rows, at the given output of each."""
         values = self.forward(features).gather(1, outputs[:, None]).squeeze(1)
-        self.move(features, outputs, targets - values, min(lr, 1 / len(values)))  # so that N together cannot overshoot
+        errors = targets - values
+        if lr * len(errors) > 1:  # rows that pull on the same weights could overshoot together
+            overlaps = (_directions(features) @ features.T).abs() * (outputs[:, None] == outputs)
+            errors /= (lr * overlaps.sum(1)).clamp(min=1)
+        self.move(features, outputs, errors, lr)
         return {"loss": value_loss(values, targets)}
 
     def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:
-        # Shortened for long feature vectors, with which a plain step would overshoot and diverge.
-        directions = features / features.square().sum(1, keepdim=True).clamp(min=1)
-        self.weight.index_add_(0, outputs, errors[:, None] * directions, alpha=size)
+        self.weight.index_add_(0, outputs, errors[:, None] * _directions(features), alpha=size)
+
+
+def _directions(features: Tensor) -> Tensor:
+    """The gradients, shortened for long feature vectors, with which a plain step would overshoot and diverge."""
+    return features / features.square().sum(1, keepdim=True).clamp(min=1)
 
 
 class Table(Linear):

@@ -34,5 +34,9 @@ class Batch(NamedTuple):
         rows = self.real.flatten().nonzero()[:, 0]
         return [each.flatten(0, 1).index_select(0, rows) for each in tensors]
 
+    def experience(self) -> list[Tensor]:
+        """x, a, r, x′ and terminated, for the real transitions."""
+        return self.transitions(self.observations, self.actions, self.rewards, self.next_observations, self.terminated)
+
 
 _DTYPES = (None, None, np.float32, None, bool, bool, bool)

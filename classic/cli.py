@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from classic import api
 from classic.config import CONFIGS, EvalConfig, ValidateConfig
-from classic.presets import PRESETS, config_class
+from classic.presets import config_class, preset_for
 from classic.runtime.cli import dispatch, named_positionals, parse_flags
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
@@ -23,7 +23,7 @@ def train(args: list[str]) -> None:
     algorithm, *flags = args
     settings, prog = config_class(algorithm), f"classic train {algorithm}"
     config = parse_flags(settings, flags, prog=prog)
-    if preset := PRESETS.get((algorithm, config.env)):
+    if preset := preset_for(algorithm, config.env):
         config = parse_flags(settings, flags, prog=prog, **preset)
         say(f"Preset for {config.env}: {', '.join(f'{name} {getattr(config, name)}' for name in preset)}.")
     api.train(config)

@@ -15,6 +15,7 @@ from classic.runtime.config import (
     Seed,
     Settings,
 )
+from classic.runtime.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,11 @@ class ReinforceConfig(Config):
     """The constant baseline."""
     discount_weight: bool = False
     """Weight step t by γᵗ, as the gradient of the discounted return has it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_envs == 1 and self.baseline == "mean" and not self.return_to_go:
+            raise UserError("One episode's return is its own mean, which leaves nothing to learn. Raise --num-envs.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,13 +296,10 @@ class DDQNConfig(DQNConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuousControlConfig(ReplayConfig):
-    steps: PositiveCount = 12_000
-    lr: Amount = 2e-3
-    gamma: Fraction = 0.98
+    steps: PositiveCount = 50_000
     anneal_lr: bool = False
-    warm_up: Count = 500
-    eval_every: Count = 1000
-    tau: Fraction = 0.02
+    hidden: tuple[PositiveCount, ...] = (256, 256)
+    tau: Fraction = 0.005
     """How far the target networks move towards the trained ones at each update."""
 
 

@@ -6,13 +6,12 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
+from classic.envs.seeds import report_seed
 from classic.envs.task import missing_extra
 from classic.envs.vector import Envs
 from classic.policy import Policy
 from classic.runtime.errors import UserError
 
-# Episodes that choose the best policy, and episodes that report on it, never share a start.
-SELECTION_SEEDS, REPORT_SEEDS = 2**32, 2**33
 _AT_ONCE = 25
 
 
@@ -31,7 +30,7 @@ def play(policy: Policy, envs: Envs, episodes: int, first_seed: int) -> list[flo
 def report(policy: Policy, episodes: int, seed: int) -> dict[str, float]:
     """The figures of a summary, and of `classic eval`."""
     with closing(Envs(policy.task, min(episodes, _AT_ONCE))) as envs:
-        returns = play(policy, envs, episodes, REPORT_SEEDS * (seed + 1))
+        returns = play(policy, envs, episodes, report_seed(seed))
     return {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
 
 
@@ -42,10 +41,12 @@ def record_gif(policy: Policy, path: Path, seed: int) -> None:
         with policy.task.make(render_mode="rgb_array") as env:
             if env.render_mode != "rgb_array":
                 raise UserError('To record a GIF, have the factory make the environment with render_mode="rgb_array".')
-            observation, _ = env.reset(seed=REPORT_SEEDS * (seed + 1))
+            observation, _ = env.reset(seed=report_seed(seed))
             frames, ended = [], False
             while not ended:
-                frames.append(Image.fromarray(np.asarray(env.render())).quantize(method=Image.Quantize.FASTOCTREE))
+                if (frame := env.render()) is None:
+                    raise UserError(f"{policy.task.name} draws no pictures, so there is no GIF to record.")
+                frames.append(Image.fromarray(np.asarray(frame)).quantize(method=Image.Quantize.FASTOCTREE))
                 observation, _, terminated, truncated, _ = env.step(policy(observation))
                 ended = terminated or truncated
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:

@@ -8,6 +8,7 @@ import torch
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
+from classic.envs.seeds import TRAINING_SEEDS
 from classic.envs.vector import Envs, Step
 from classic.normalisers import RewardScaler
 from classic.replay import Replay
@@ -31,8 +32,8 @@ class Loop(ABC):
         """Gather some experience, learn what is due, and move `step` on."""
 
     def new_seeds(self) -> list[int]:
-        """A start for each group. Evaluation's seeds are all 2³² or more, so they are never trained on."""
-        starts = self.algorithm.random.integers(2**32, size=self.config.num_envs)
+        """A start for each group."""
+        starts = self.algorithm.random.integers(TRAINING_SEEDS, size=self.config.num_envs)
         return np.repeat(starts, self.algorithm.group_size).tolist()
 
     def learn(self, batch: Batch) -> None:
@@ -85,8 +86,9 @@ class OnPolicyLoop(Loop):
 class OffPolicyLoop(Loop):
     def __init__(self, algorithm: Algorithm[Any]) -> None:
         super().__init__(algorithm)
-        newest = max(self.config.train_every, self.config.num_envs)
-        self.replay = Replay(self.config.replay_size or newest, algorithm.task, algorithm.device)
+        config = self.config
+        capacity = config.replay_size or max(config.train_every, config.num_envs)
+        self.replay = Replay(min(capacity, config.steps + config.num_envs), algorithm.task, algorithm.device)
 
     def advance(self) -> None:
         algorithm, config, previous = self.algorithm, self.config, self.step

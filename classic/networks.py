@@ -17,7 +17,11 @@ _RELU_SLOPE, _TANH_SLOPE = torch.ops.aten.threshold_backward.default, torch.ops.
 
 
 class MLP(nn.Module):
-    """With `output_gain`, weights start orthogonal, as on-policy methods like. Otherwise as in torch."""
+    """With `output_gain`, weights start orthogonal, as on-policy methods like. Otherwise as in torch.
+
+    Its backward pass is written out, for speed, so `layers` only holds the weights. For another architecture,
+    use any `nn.Module` with autograd: the optimiser and the losses do not mind.
+    """
 
     def __init__(
         self, sizes: Sequence[int], activation: Literal["tanh", "relu"], output_gain: float | None = None
@@ -28,9 +32,9 @@ class MLP(nn.Module):
         # A plain list, since looking a weight up through its modules takes as long as using it.
         self._weights: list[Tensor] = list(self.parameters())
         if output_gain is not None:
-            for layer in self.layers:
-                nn.init.orthogonal_(layer.weight, output_gain if layer is self.layers[-1] else math.sqrt(2))  # type: ignore[arg-type]
-                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+            for weight, bias in zip(self._weights[::2], self._weights[1::2], strict=True):
+                nn.init.orthogonal_(weight, output_gain if bias is self._weights[-1] else math.sqrt(2))
+                nn.init.zeros_(bias)
 
     def forward(self, inputs: Tensor, *, fixed: bool = False) -> Tensor:
         """[N, in] → [N, out]. With `fixed`, gradients reach the inputs but are not worked out for the weights."""
@@ -78,9 +82,8 @@ class _Backpropagation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_inputs, *for_weights = ctx.network.gradients(
-            ctx.activations, grad, ctx.needs_input_grad[0], ctx.for_weights
-        )
+        wanted = ctx.needs_input_grad[0], ctx.for_weights
+        for_inputs, *for_weights = ctx.network.gradients(ctx.activations, grad, *wanted)
         return for_inputs, None, *for_weights
 
 

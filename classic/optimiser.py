@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from classic.networks import flat_gradient, flatten_weights
-from classic.runtime.errors import RunStopped
+from classic.runtime.errors import Diverged
 
 
 class Adam:
@@ -23,7 +23,7 @@ class Adam:
         gradient = flat_gradient(loss, self.weights)
         norm = math.sqrt(gradient.dot(gradient))
         if not math.isfinite(norm):
-            raise RunStopped("The gradient is not finite. Lower --lr, or try --normalise-rewards.")
+            raise Diverged("The gradient is not finite. Lower --lr, or try --normalise-rewards.")
         if norm > self.max_grad_norm:
             gradient *= self.max_grad_norm / (norm + 1e-6)
         # The kernel behind `torch.optim.Adam(fused=True)`.

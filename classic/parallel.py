@@ -4,12 +4,15 @@ import multiprocessing
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any, TypeVar
 
 import cloudpickle
+
+from classic.runtime.errors import RunStopped
 
 T = TypeVar("T")
 
@@ -17,11 +20,22 @@ T = TypeVar("T")
 def in_parallel(jobs: Sequence[Callable[[], T]]) -> Iterator[T]:
     """Each job's result, in order. The jobs may be closures, and what they say is not shown."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ProcessPoolExecutor(min(cores, len(jobs)), multiprocessing.get_context("spawn"))
+    futures: list[Future[T]] = []
     try:
-        yield from pool.map(_run_quietly, map(cloudpickle.dumps, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
+        with ProcessPoolExecutor(min(cores, len(jobs)), multiprocessing.get_context("spawn")) as pool:
+            for index in range(len(jobs)):
+                while index >= len(futures) or not futures[index].done():
+                    # A job is handed over only when a worker is free, since a queued one would outlast Ctrl-C.
+                    running = [each for each in futures if not each.done()]
+                    if len(running) < cores and len(futures) < len(jobs):
+                        futures.append(pool.submit(_run_quietly, cloudpickle.dumps(jobs[len(futures)])))
+                    else:
+                        wait(running, return_when=FIRST_COMPLETED)
+                yield futures[index].result()
+    except BrokenProcessPool as error:
+        raise RunStopped(
+            'A worker process died. It may have run out of memory, or your script lacks `if __name__ == "__main__":`.'
+        ) from error
 
 
 def _run_quietly(job: bytes) -> Any:

@@ -5,28 +5,33 @@ from typing import Any
 from classic.config import CONFIGS, Config
 from classic.runtime.errors import UserError
 
-PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("ppo", "Pendulum-v1"): {"steps": 150_000, "gamma": 0.95},
-    ("ppo", "Acrobot-v1"): {"steps": 150_000},
-    ("ppo", "LunarLander-v3"): {
-        "steps": 500_000,
-        "gamma": 0.997,
-        "horizon": 256,
-        "lr": 1e-3,
-        "entropy_coef": 0.005,
-        "eval_every": 50_000,
-    },
-    ("dqn", "Acrobot-v1"): {"steps": 100_000, "eval_every": 5000},
-    ("sac", "HalfCheetah-v5"): {
-        "steps": 30_000,
-        "gamma": 0.99,
-        "lr": 1e-3,
-        "tau": 0.005,
-        "warm_up": 5000,
-        "hidden": (256, 256),
-        "eval_every": 10_000,
-    },
-}
+# The environment, in any version; the algorithms; their settings.
+PRESETS: list[tuple[str, str, dict[str, Any]]] = [
+    ("Pendulum", "ppo ppo-penalty", {"steps": 150_000, "gamma": 0.95}),
+    (
+        "Pendulum",
+        "ddpg td3 svg sac",
+        {"steps": 8000, "hidden": (64, 64), "lr": 2e-3, "gamma": 0.98, "tau": 0.02, "warm_up": 500, "eval_every": 1000},
+    ),
+    (
+        "Acrobot",
+        "dqn ddqn",
+        {
+            "steps": 160_000,
+            "num_envs": 16,
+            "lr": 1e-3,
+            "gamma": 0.98,
+            "replay_size": 100_000,
+            "sync_every": 256,
+            "eval_every": 5000,
+        },
+    ),
+    (
+        "LunarLander",
+        "ppo ppo-penalty",
+        {"steps": 400_000, "gamma": 0.997, "horizon": 256, "lr": 1e-3, "entropy_coef": 0.005, "eval_every": 50_000},
+    ),
+]
 
 
 def config_class(algorithm: str) -> type[Config]:
@@ -35,6 +40,11 @@ def config_class(algorithm: str) -> type[Config]:
     return CONFIGS[algorithm]
 
 
+def preset_for(algorithm: str, env: str) -> dict[str, Any]:
+    name = env.partition("-v")[0]
+    return next((preset for task, users, preset in PRESETS if task == name and algorithm in users.split()), {})
+
+
 def configure(algorithm: str, env: str = "", **settings: Any) -> Config:
     """What `classic train` runs: the algorithm's defaults, then the task's preset, then `settings`."""
-    return config_class(algorithm)(env=env, **PRESETS.get((algorithm, env), {}) | settings)
+    return config_class(algorithm)(env=env, **preset_for(algorithm, env) | settings)

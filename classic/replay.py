@@ -8,6 +8,7 @@ import torch
 from classic.batch import Batch
 from classic.envs.task import Task
 from classic.envs.vector import Step
+from classic.runtime.errors import UserError
 
 
 class Replay:
@@ -17,7 +18,10 @@ class Replay:
         self.device, self.continuous = device, task.actions.continuous
         action_width = task.actions.size if self.continuous else 1
         self.widths = [task.observations.size, action_width, 1, task.observations.size, 1]
-        self.rows = np.empty((capacity, sum(self.widths)), np.float32)
+        try:
+            self.rows = np.empty((capacity, sum(self.widths)), np.float32)
+        except MemoryError as error:
+            raise UserError(f"Replay does not fit in memory ({error}). Lower --replay-size.") from None
         self.added = 0
 
     def __len__(self) -> int:

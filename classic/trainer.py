@@ -13,9 +13,10 @@ import torch
 
 from classic.algorithms import ALGORITHMS
 from classic.config import Config, ReplayConfig
+from classic.envs.seeds import SELECTION_SEED
 from classic.envs.task import DEFAULT_TIME_LIMIT, Task
 from classic.envs.vector import Envs
-from classic.evaluation import SELECTION_SEEDS, play, report
+from classic.evaluation import play, report
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.errors import UserError, first_line
 from classic.runtime.loop import Outcome, Trainer
@@ -33,6 +34,8 @@ class ClassicTrainer(Trainer):
         _check_fit(config, task)
         if task.limit_is_ours:
             say(f"{task.name} has no time limit, so --max-episode-steps is {DEFAULT_TIME_LIMIT:,}.")
+        if isinstance(config, ReplayConfig) and config.steps <= config.warm_up:
+            say(f"All {config.steps} steps are within --warm-up {config.warm_up}, so nothing will be learned.")
         with seeded(config.seed):
             self.algorithm = ALGORITHMS[config.algorithm](config, task)
         self.loop = (OffPolicyLoop if isinstance(config, ReplayConfig) else OnPolicyLoop)(self.algorithm)
@@ -68,7 +71,7 @@ class ClassicTrainer(Trainer):
         if self.step == 0:
             return self.report()
         policy = self.algorithm.policy
-        mean = fmean(play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEEDS))
+        mean = fmean(play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEED))
         if mean >= self.best["return"]:
             self.best = {"return": mean, "step": self.step, "policy": copy.deepcopy(policy.state_dict())}
         return Outcome({"return": mean})

@@ -1,7 +1,8 @@
 """`classic validate`: does each algorithm still learn, with its default settings?"""
 
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,7 +15,7 @@ from classic.config import ValidateConfig, seed_list
 from classic.parallel import in_parallel
 from classic.planning import exact_action_values
 from classic.presets import config_class, configure
-from classic.runtime.errors import UserError
+from classic.runtime.errors import Diverged, UserError
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ CHECKS = [
 ]
 
 
+def enough_pass(passes: Sequence[bool]) -> bool:
+    """Four seeds in five."""
+    return 5 * sum(passes) >= 4 * len(passes)
+
+
 @dataclass(frozen=True)
 class Verdict:
     check: Check
@@ -56,7 +62,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return 5 * sum(map(self.check.met_by, self.results)) >= 4 * len(self.results)
+        return enough_pass([self.check.met_by(result) for result in self.results])
 
     def __str__(self) -> str:
         check = self.check
@@ -86,11 +92,14 @@ def validate(config: ValidateConfig) -> Iterator[Verdict]:
         yield Verdict(check, list(results), float(np.mean(seconds)))
 
 
-def measure(check: Check, seed: int, **settings: Any) -> tuple[float, float]:
+def measure(check: Check, seed: int) -> tuple[float, float]:
     """One run's result, and its seconds."""
     with tempfile.TemporaryDirectory() as out:
-        config = configure(check.algorithm, check.env, seed=seed, out=out, **settings)
-        summary = api.train(config).summary
+        config = configure(check.algorithm, check.env, seed=seed, out=out)
+        try:
+            summary = api.train(config).summary
+        except Diverged:
+            return math.nan, 0.0  # which meets no target
         return (value_error(out, config) if check.is_of_values else summary["after"]["return"]), summary["seconds"]
 
 

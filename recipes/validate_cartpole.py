@@ -6,6 +6,7 @@ These are the functions that `rlhf` trains language models with, so a fault show
 """
 
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,6 +19,8 @@ import classic
 from classic.parallel import in_parallel
 from classic.runtime.cli import friendly_errors, parse_flags
 from classic.runtime.config import PositiveCount, Seed, Settings
+from classic.runtime.errors import Diverged
+from classic.validation import enough_pass
 
 SOLVED = 475
 
@@ -35,7 +38,10 @@ class Options(Settings):
 def train(algorithm: str, seed: int, **settings: Any) -> tuple[float, float]:
     """The return on fresh episodes, and the mean KL over the last ten lines of the log."""
     with tempfile.TemporaryDirectory() as out:
-        run = classic.train(classic.configure(algorithm, "CartPole-v1", seed=seed, out=out, **settings))
+        try:
+            run = classic.train(classic.configure(algorithm, "CartPole-v1", seed=seed, out=out, **settings))
+        except Diverged:
+            return math.nan, math.nan
         last_lines = (run.path / "metrics.jsonl").read_text().splitlines()[-10:]
     return run.summary["after"]["return"], fmean(json.loads(line)["kl"] for line in last_lines)
 
@@ -65,7 +71,7 @@ def main() -> int:
     failures = 0
     for name in CHECKS:
         passes, details = zip(*(next(results) for _ in seeds), strict=True)
-        passed = 5 * sum(passes) >= 4 * len(passes)
+        passed = enough_pass(passes)
         print(f"{'pass' if passed else 'FAIL'}  {name:<11} {'  '.join(details)}", flush=True)
         failures += not passed
     return int(failures > 0)

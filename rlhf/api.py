@@ -66,6 +66,9 @@ def dpo(config: DPOConfig, **inputs: Unpack[Inputs]) -> Run:
 
 
 def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, inputs: Inputs) -> Run:
+    import torch
+
+    from classic.runtime.errors import RunStopped
     from classic.runtime.loop import train
     from rlhf.learner import Cluster
 
@@ -74,7 +77,11 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
         raise TypeError(f"rlhf.{command}() takes no `{min(unknown)}=`. Settings go in its config.")
     given = {name: each for name, each in inputs.items() if each is not None}
     cluster = Cluster(config)
-    return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
+    try:
+        return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
+    except torch.OutOfMemoryError as error:
+        advice = "Lower --micro-batch-tokens, or add --activation-checkpointing, and continue with --resume."
+        raise RunStopped(f"The device ran out of memory. {advice}") from error
 
 
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:
@@ -89,15 +96,24 @@ def score(
 ) -> Iterator[dict[str, float | None]]:
     """`{"reward": x}` for each row with a completion, or `{"chosen": x, "rejected": y}` for each pair."""
     from rlhf.data.intake import read_replies
-    from rlhf.rewards.base import Reply
+    from rlhf.rewards.base import NoTokens, Reply
     from rlhf.rewards.mix import RewardMix
 
     rewards = RewardMix(config.reward if reward is None else reward, config)
     table = read_replies(config, data)
     rewards.check(table)
+    tokenizer = None
+    if config.model:
+        from rlhf.model.loading import load_tokenizer
+
+        tokenizer = load_tokenizer(config.model)
+
+    def tokens(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False) if tokenizer else NoTokens()
+
     examples = iter(table)
     while batch := list(islice(examples, 256)):
-        scores = iter(rewards.score([Reply(each, text) for each in batch for text in each.replies]))
+        scores = iter(rewards.score([Reply(each, text, tokens(text)) for each in batch for text in each.replies]))
         for example in batch:
             names = ("chosen", "rejected") if len(example.replies) == 2 else ("reward",)
             yield {name: next(scores).total for name in names}

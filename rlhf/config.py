@@ -1,11 +1,20 @@
 """The settings of every `rlhf` command. Nothing here imports torch, so --help and errors are quick."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Ge
 
-from classic.runtime.config import Amount, Count, Fraction, PositiveAmount, PositiveCount, RunConfig, Settings
+from classic.runtime.config import (
+    Amount,
+    Count,
+    Fraction,
+    PositiveAmount,
+    PositiveCount,
+    RunConfig,
+    Settings,
+    json_object,
+)
 from classic.runtime.errors import UserError
 
 
@@ -25,12 +34,22 @@ class DataConfig(Settings):
 class ModelConfig(DataConfig):
     """The settings of any command that runs a model."""
 
+    model: str = ""
+    """A Hub id, a model folder, an adapter folder or a run folder. `score` takes only its tokenizer."""
     raw_text: bool = False
     """Give the model plain text, without its chat template."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What to compute in. auto is bfloat16 on GPUs that have it, and float32 elsewhere."""
     threads: Count = 0
     """CPU threads for each process. 0 shares out the cores."""
+    template_kwargs: str = "{}"
+    """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
+    micro_batch_tokens: Count = 0
+    """Tokens a forward pass. 0 chooses by memory. It never changes the result."""
+
+    @property
+    def parsed_template_kwargs(self) -> dict[str, Any]:
+        return json_object("template_kwargs", self.template_kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +66,6 @@ class TrainConfig(RunConfig, ModelConfig):
 
     default_lrs: ClassVar[tuple[float, float]] = (1e-4, 2e-6)
 
-    model: str = ""
-    """A Hub id, a model folder, an adapter folder or a run folder."""
     eval_data: str | None = None
     """Held-out data. Default: the test split of --data, or else a tenth of its prompts."""
     eval_limit: Count = 200
@@ -67,8 +84,6 @@ class TrainConfig(RunConfig, ModelConfig):
     """AdamW's."""
     adam_eps: PositiveAmount = 1e-8
     """AdamW's."""
-    micro_batch_tokens: Count = 0
-    """Tokens a forward pass. 0 chooses by memory. It never changes the result."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: a third more work, for far less memory."""
 

@@ -10,7 +10,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.errors import Diverged, UserError
 from classic.runtime.ranks import Ranks
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig, TrainConfig
@@ -111,7 +111,7 @@ class Learner:
             say("The gradient is not finite, so this update is skipped.")
         self.optimizer.zero_grad(set_to_none=False)
         if self.bad_steps == _MAX_BAD_STEPS:
-            raise RunStopped(f"{_MAX_BAD_STEPS} gradients in a row were not finite. Lower --lr.")
+            raise Diverged(f"{_MAX_BAD_STEPS} gradients in a row were not finite. Lower --lr.")
         return float(norm)
 
     def state_dict(self) -> dict[str, Any]:

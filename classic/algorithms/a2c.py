@@ -1,7 +1,5 @@
 """A2C (Mnih et al. 2016): one step along A ∇ log π for each rollout, with a learned V and an entropy bonus."""
 
-from torch import Tensor
-
 from classic.actors import Actor
 from classic.algorithms.base import Algorithm, Figures
 from classic.algorithms.shared import state_critic, with_advantages
@@ -18,9 +16,6 @@ class A2C(Algorithm[A2CConfig]):
         self.critic = state_critic(self.task, self.config)
         self.optimiser = Adam(self.actor, self.critic, max_grad_norm=self.config.max_grad_norm, eps=1e-5)
         self.set_policy(self.actor.body)
-
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor(observations).sample(self.generator)
 
     def update(self, batch: Batch) -> Figures:
         config = self.config

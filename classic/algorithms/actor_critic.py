@@ -41,7 +41,7 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
 
     def update(self, batch: Batch) -> Figures:
         config = self.config
-        observations, actions, rewards, next_observations, terminated = batch.transitions(*batch[:5])
+        observations, actions, rewards, next_observations, terminated = batch.experience()
         with torch.no_grad():
             next_actions = actions  # a V critic does not look at them
             if config.critic == "q":

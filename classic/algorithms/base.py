@@ -16,7 +16,7 @@ from classic.policy import Policy, Rule
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 Figures = dict[str, Any]
-"""Numbers or tensors. They are read only when logged, which keeps the update free of host reads."""
+"""Numbers or tensors. A tensor is averaged and read only when it is logged."""
 
 
 class Algorithm(ABC, Generic[ConfigT]):
@@ -26,6 +26,7 @@ class Algorithm(ABC, Generic[ConfigT]):
     """For the on-policy loop: steps between updates, or None for one whole episode in each environment."""
     group_size = 1
     """Whole episodes that share a start."""
+    actor: Any
     policy: Policy
 
     def __init__(self, config: ConfigT, task: Task) -> None:
@@ -41,9 +42,9 @@ class Algorithm(ABC, Generic[ConfigT]):
     def build(self) -> None:
         """Make the networks and optimisers, and call `set_policy`."""
 
-    @abstractmethod
     def explore(self, observations: Tensor) -> Tensor:
-        """The actions to take in training. [E, O] → [E] or [E, A]."""
+        """The actions to take in training: unless overridden, a sample from `actor`. [E, O] → [E] or [E, A]."""
+        return self.actor(observations).sample(self.generator)
 
     @abstractmethod
     def update(self, batch: Batch) -> Figures:

@@ -26,9 +26,6 @@ class GRPO(Algorithm[GRPOConfig]):
         self.optimiser = Adam(self.actor, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.actor.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor(observations).sample(self.generator)
-
     def advantages(self, batch: Batch) -> Tensor:
         """→ [T, E]. Returns-to-go are compared among the members still running at each step."""
         rewards = batch.rewards * batch.real

@@ -24,9 +24,6 @@ class PPO(Algorithm[Any]):
         self.optimiser = Adam(self.actor, self.critic, max_grad_norm=self.config.max_grad_norm, eps=1e-5)
         self.set_policy(self.actor.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor(observations).sample(self.generator)
-
     def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
         return clipped_surrogate(current - old, advantages, self.config.clip, self.config.clip)
 

@@ -31,7 +31,7 @@ class QLearning(Algorithm[QLearningConfig]):
         return epsilon_greedy(values, self.config.epsilon(self.progress), self.random)
 
     def update(self, batch: Batch) -> Figures:
-        observations, actions, rewards, next_observations, terminated = batch.transitions(*batch[:5])
+        observations, actions, rewards, next_observations, terminated = batch.experience()
         learner, judge = self.first, self.second
         if self.config.double and self.random.random() < 0.5:
             learner, judge = judge, learner

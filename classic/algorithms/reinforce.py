@@ -26,9 +26,6 @@ class Reinforce(Algorithm[ReinforceConfig]):
             self.critic_optimiser = Adam(self.critic, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.actor.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor(observations).sample(self.generator)
-
     def update(self, batch: Batch) -> Figures:
         config = self.config
         returns = discounted_returns(batch.rewards * batch.real, batch.ended, config.gamma)

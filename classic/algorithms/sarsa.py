@@ -25,7 +25,7 @@ class Sarsa(Algorithm[SarsaConfig]):
         return self.next_actions.keep(self.choose(self.values.forward(observations)))
 
     def update(self, batch: Batch) -> Figures:
-        observations, actions, rewards, next_observations, terminated = batch.transitions(*batch[:5])
+        observations, actions, rewards, next_observations, terminated = batch.experience()
         next_values = self.values.forward(next_observations)
         next_actions = self.choose(next_values)
         self.next_actions.promise(batch, next_actions)

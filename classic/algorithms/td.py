@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.approximators import approximator
@@ -23,6 +22,8 @@ class TD(Algorithm[TDConfig]):
             raise UserError("td takes observations as they are. Leave out --normalise-observations.")
         given = self.config.policy and Policy.load(Path(self.config.policy), self.task)
         self.values = approximator(self.config, self.task, 1, self.device)
+        if given and given.body.sizes[0] != self.task.observations.size:
+            raise UserError("That policy was not trained on a table's states. Use --approximator linear or network.")
         self.set_policy(self.values.body, "uniform")
         self.learned, self.policy = self.policy, given or self.policy
 
@@ -31,11 +32,8 @@ class TD(Algorithm[TDConfig]):
             return self.task.actions.uniform(len(features), self.random)
         return self.policy.greedy(features)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return torch.as_tensor(self.act(observations.cpu().numpy()))
-
     def update(self, batch: Batch) -> Figures:
-        observations, _, rewards, next_observations, terminated = batch.transitions(*batch[:5])
+        observations, _, rewards, next_observations, terminated = batch.experience()
         targets = td_target(rewards, self.values.forward(next_observations)[:, 0], terminated, self.config.gamma)
         only_output = torch.zeros_like(terminated, dtype=torch.long)
         return self.values.fit(observations, only_output, targets, self.annealed(self.values.lr))

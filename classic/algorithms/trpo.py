@@ -32,9 +32,6 @@ class TRPO(Algorithm[TRPOConfig]):
         self.optimiser = Adam(self.critic, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.actor.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor(observations).sample(self.generator)
-
     def update(self, batch: Batch) -> Figures:
         observations, actions, advantages, targets = with_advantages(batch, self.critic, self.config)
         figures = self.improve_actor(observations, actions, whiten(advantages))

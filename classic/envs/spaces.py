@@ -71,9 +71,11 @@ class Actions:
         if self.continuous:
             self.size = spaces.flatdim(space)
             self._low, self._high = self.space.low.ravel(), self.space.high.ravel()
-            finite = np.isfinite(self._low) & np.isfinite(self._high)
-            self.bounded = bool(finite.all())
-            low, high = np.where(finite, self._low, -1), np.where(finite, self._high, 1)
+            has_low, has_high = np.isfinite(self._low), np.isfinite(self._high)
+            self.bounded = bool((has_low & has_high).all())
+            # Where a bound is missing, [−1, 1] maps to a range of the same width, next to any bound there is.
+            low = np.where(has_low, self._low, np.where(has_high, self._high - 2, -1))
+            high = np.where(has_high, self._high, low + 2)
             self._centre, self._half_width = high / 2 + low / 2, high / 2 - low / 2
             return
         self._counts = [2] * spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else _discrete_counts(space)

@@ -1,38 +1,44 @@
 """An environment by id or by factory, with its spaces and its time limit."""
 
 import json
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from classic.envs.spaces import Actions, Observations
+from classic.runtime.config import json_object
 from classic.runtime.errors import UserError, first_line
 
-EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
+EnvFactory = Callable[..., gymnasium.Env[Any, Any]]
 DEFAULT_TIME_LIMIT = 1000
+_NEEDS_A_FACTORY = "Several copies of the environment are needed, so pass a function that makes a new one each time."
 
 
 class Task:
     def __init__(self, env: str | EnvFactory, kwargs: str = "{}", time_limit: int | None = None) -> None:
         if not env:
             raise UserError("Give --env, such as CartPole-v1.")
-        if not isinstance(env, str) and not callable(env):
-            raise UserError("Several copies of the environment are needed, so pass a function that makes one.")
-        self.env = env
-        try:
-            self.kwargs = dict(json.loads(kwargs))
-        except (TypeError, ValueError):
-            raise UserError("""--env-kwargs should be a JSON object, such as '{"is_slippery": false}'.""") from None
+        self.env, self.kwargs = env, json_object("env_kwargs", kwargs)
+        if not isinstance(env, str) and (not callable(env) or self._make().unwrapped is self._make().unwrapped):
+            raise UserError(_NEEDS_A_FACTORY)
+        if isinstance(env, str) and ":" in env and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # where the user's module is, as `python -m classic` would find it
+
+        time_limit = time_limit or self.kwargs.get("max_episode_steps")
         with self._make(max_episode_steps=time_limit) as example:
             self.name = env if isinstance(env, str) else type(example.unwrapped).__name__
             self.observations = Observations(example.observation_space)
             self.actions = Actions(example.action_space)
             own_limit = _time_limit_of(example)
             self._has_native_vector = isinstance(env, str) and bool(example.spec and example.spec.vector_entry_point)
+        if time_limit and own_limit and own_limit < time_limit:
+            raise UserError(f"The factory's environment stops at {own_limit} steps. Raise its time limit there.")
         self.limit_is_ours = not (time_limit or own_limit)
-        self.time_limit = time_limit or own_limit or DEFAULT_TIME_LIMIT
+        self.time_limit: int = time_limit or own_limit or DEFAULT_TIME_LIMIT
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """A new copy. gymnasium's checker is left off, as the first copy has been through it."""
@@ -44,24 +50,27 @@ class Task:
         flat = isinstance(self.observations.space, gymnasium.spaces.Box)
         if not (self._has_native_vector and flat and count > 1):
             return None
-        envs = gymnasium.make_vec(self.env, count, max_episode_steps=self.time_limit, **self.kwargs)  # type: ignore[arg-type]
+        envs = gymnasium.make_vec(str(self.env), count, **self.kwargs | {"max_episode_steps": self.time_limit})
         if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
             return envs
         envs.close()
         return None
 
-    def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    def _make(self, **for_gymnasium: Any) -> gymnasium.Env[Any, Any]:
         if not isinstance(self.env, str):
-            return self.env()
+            return self.env(**self.kwargs)
         try:
-            return gymnasium.make(self.env, **self.kwargs | kwargs)
+            return gymnasium.make(self.env, **self.kwargs | for_gymnasium)
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_extra(self.env, error) from error
-        except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+        except (gymnasium.error.Error, ImportError) as error:
             raise UserError(
                 f"Cannot make the environment {self.env!r}: {first_line(error)}\nGive an id such as CartPole-v1, "
-                "or module:Name-v0 for one that your own importable module registers."
+                "or module:Name-v0 for one that your own module registers."
             ) from error
+        except Exception as error:  # from the environment's own constructor
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise UserError(f"Cannot make {self.env} with --env-kwargs {json.dumps(self.kwargs)}: {cause}") from error
 
 
 def missing_extra(name: str, error: Exception) -> UserError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from classic.envs.task import Task
-from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.errors import Diverged, UserError
 
 Act = Callable[[np.ndarray], np.ndarray]
 """Features [E, O] → indices [E] or vectors [E, A]."""
@@ -43,6 +43,7 @@ class Envs:
         else:
             starts = [env.reset(seed=seed)[0] for env, seed in zip(self._copies, seeds, strict=True)]
             self.observations = np.array([self.task.observations.features(each) for each in starts], np.float32)
+        self._check_starts()
         self._live = self._everyone
         self._returns = np.zeros(self.count)
 
@@ -90,7 +91,7 @@ class Envs:
         starts = {}
         for index, (env, live) in enumerate(zip(self._copies, self._live, strict=True)):
             if live:
-                observation, rewards[index], is_terminal, truncated, _ = env.step(real_actions[index])
+                observation, rewards[index : index + 1], is_terminal, truncated, _ = env.step(real_actions[index])
                 reached[index] = features(observation)
                 if is_terminal or truncated:
                     terminated[index], ended[index] = is_terminal, True
@@ -99,13 +100,17 @@ class Envs:
         self.observations = reached.copy() if starts else reached
         for index, start in starts.items():
             self.observations[index] = start
-        if starts and not np.isfinite(self.observations).all():
-            raise self._not_finite("an observation")
+        if starts:
+            self._check_starts()
         return reached, rewards, terminated, ended
+
+    def _check_starts(self) -> None:
+        if not np.isfinite(self.observations).all():
+            raise self._not_finite("an observation")
 
     def _refuse(self, step: Step) -> None:
         if np.isfinite(step.observations).all() and not np.isfinite(step.actions).all():
-            raise RunStopped("The policy's actions are not finite. Lower --lr.")
+            raise Diverged("The policy's actions are not finite. Lower --lr.")
         raise self._not_finite("a reward" if np.isfinite(step.next_observations).all() else "an observation")
 
     def _not_finite(self, what: str) -> UserError:

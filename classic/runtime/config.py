@@ -29,6 +29,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def json_object(name: str, text: str) -> dict[str, Any]:
+    """A setting that holds keyword arguments."""
+    try:
+        return dict(json.loads(text))
+    except (TypeError, ValueError):
+        raise UserError(f"""{flag(name)} should be a JSON object, such as '{{"name": false}}'.""") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Checks each field against its annotation."""

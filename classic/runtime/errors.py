@@ -13,6 +13,10 @@ class RunStopped(RuntimeError):
         self.exit_status = exit_status
 
 
+class Diverged(RunStopped):
+    """Training gave numbers that are not finite."""
+
+
 def first_line(error: BaseException) -> str:
     """Enough of a library's error to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__

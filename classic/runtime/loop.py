@@ -121,6 +121,8 @@ class _Loop:
             raise UserError(f"To resume, every machine needs the same checkpoints in {self.path}.")
         if checkpoint:
             self.restore(checkpoint)
+        elif self.config.resume and (self.path / "summary.json").exists():
+            raise UserError(f"The run in {self.path} has finished, and has no checkpoint to go on from.")
         if self.folder:
             (self.path / "summary.json").unlink(missing_ok=True)  # it marks a finished run
             self.folder.write_config(self.trainer.setup)

@@ -43,6 +43,7 @@ class ModelTrainer(Trainer):
 
     def __init__(self, config: TrainConfig, cluster: Cluster, data: Data, network: Network, *others: nn.Module) -> None:
         self.config, self.cluster, self.data, self.network = config, cluster, data, network
+        self.networks = [network]  # all that a micro-batch goes through
         self.learner = Learner([network.model, *others], config, cluster)
         self.setup = {
             "data": f"{len(data.train)} rows, fingerprint {data.train.fingerprint}",
@@ -61,7 +62,7 @@ class ModelTrainer(Trainer):
         mine = share_of(units, self.cluster.rank, self.cluster.size)
         longest = max((len(each) for unit in units for each in unit), default=0)
         budget = self.config.micro_batch_tokens or micro_batch_budget(
-            self.network, longest, checkpointing=self.config.activation_checkpointing
+            self.networks, longest, checkpointing=self.config.activation_checkpointing
         )
         for batch in micro_batches([units[index] for index in mine], budget, packed=self.network.packed):
             yield mine[batch]

@@ -21,7 +21,7 @@ from rlhf.data.table import Table
 from rlhf.group import Unit
 from rlhf.learner import Cluster
 from rlhf.model.chat import Codec, which_fit
-from rlhf.model.loading import load_config, load_tokenizer
+from rlhf.model.loading import load_config
 from rlhf.model.network import Network, context_length
 from rlhf.preferences import agreement, wins
 
@@ -32,7 +32,7 @@ def load_data(config: OfflineConfig, inputs: Inputs, kind: Kind, encode: Encode)
     """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
     tables = load_tables(config, kind, inputs.get("data"), inputs.get("eval_data"))
     source = inputs.get("model", config.model)
-    codec = Codec(inputs.get("tokenizer") or load_tokenizer(source), config.raw_text)
+    codec = Codec.of(config, source, inputs.get("tokenizer"))
     limit = min(config.max_length, context_length(load_config(source)), codec.tokenizer.model_max_length)
 
     def fitting(table: Table, name: str) -> Table:

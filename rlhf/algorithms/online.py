@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from classic.core.kl import k3
 from classic.runtime.loop import Outcome
+from classic.runtime.terminal import say
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer
 from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
 from rlhf.learner import Cluster
 from rlhf.model.chat import Codec, which_fit
-from rlhf.model.loading import load_config, load_tokenizer
+from rlhf.model.loading import load_config
 from rlhf.model.network import context_length
 from rlhf.model.policy import Policy
 from rlhf.rewards.mix import RewardMix, mean
@@ -49,7 +50,7 @@ class OnlineJob:
             judge.check(held_out)
 
         source = inputs.get("model", config.model)
-        codec = Codec(inputs.get("tokenizer") or load_tokenizer(source), config.raw_text)
+        codec = Codec.of(config, source, inputs.get("tokenizer"))
         context = context_length(load_config(source))
         # `codec.prompt` refuses a prompt that is too long, and this is better found now than hours in.
         all(which_fit(chain(train, held_out), lambda each: len(codec.prompt(each, context)), context - 1))
@@ -86,8 +87,11 @@ class OnlineTrainer(ModelTrainer):
         groups = self.rollout()
         samples = list(chain.from_iterable(groups))
         tokens = sum(len(sample.reply.tokens) for sample in samples)
+        if all(sample.score.total is None for sample in samples):
+            say(f"No completion of step {self.step + 1} has a reward, so there is nothing to learn from it.")
+        logged = self.cluster.gather(self.rewards.logged())
         figures = {
-            **self.rewards.logged(),
+            **{name: mean(each.get(name) for each in logged) for share in logged for name in share},
             **summarise(samples),
             "completion_tokens": tokens,
             # The mean surprise of a model's own samples estimates its entropy, at no cost.

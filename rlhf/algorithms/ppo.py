@@ -37,6 +37,8 @@ class PPO(OnlineTrainer):
         job = OnlineJob.load(config, cluster, inputs)
         self.critic, origin = _make_critic(config, job, inputs)
         super().__init__(config, job, self.critic.module)
+        if isinstance(self.critic, SeparateCritic):
+            self.networks.append(self.critic.scorer.network)
         self.controller = KLController(config.kl_coef, config.kl_target)
         self.setup["critic"] = origin
 

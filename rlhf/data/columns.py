@@ -8,6 +8,7 @@ from classic.runtime.errors import UserError
 
 # The first name in each tuple wins over the rest. Two of the rest together are ambiguous.
 PROMPT = ("prompt", "question", "instruction", "query", "problem")
+PROMPT_EXTRAS = ("input", "context")  # they follow the prompt, as paragraphs of their own
 CONVERSATION = ("messages", "conversations", "conversation")
 COMPLETION = ("completion", "response", "output", "reply")
 PAIRS = (
@@ -27,7 +28,7 @@ CONTESTS: tuple[tuple[str, str, tuple[str, ...], dict[str, int]], ...] = (
     ("response_0", "response_1", ("better_response_id",), {"0": 0, "1": 1}),
 )
 KNOWN = frozenset(
-    {"system", "input", "history", "answer", "text", "margin"}.union(
+    {"system", "system_prompt", *PROMPT_EXTRAS, "history", "answer", "text", "margin"}.union(
         PROMPT, CONVERSATION, COMPLETION, CANDIDATES, SCORES, RANKS, *PAIRS
     ).union(*((first, second, *labels) for first, second, labels, _ in CONTESTS))
 )

@@ -20,6 +20,8 @@ class Example:
     """The row's other columns, which reward functions receive."""
     conversational: bool = False
     """Whether the prompt was given as messages. Reward functions then receive messages, as in TRL."""
+    unread: tuple[str, ...] = ()
+    """The columns that gave nothing to the prompt or the replies."""
 
     def answered(self, reply: str) -> list[Message]:
         return [*self.prompt, {"role": "assistant", "content": reply}]
@@ -43,4 +45,4 @@ class Example:
     def as_row(self) -> dict[str, Any]:
         names = ("chosen", "rejected") if len(self.replies) == 2 else ("completion",)
         row = {"prompt": self.prompt, **dict(zip(names, self.replies, strict=False))}
-        return row | {name: value for name, value in self.columns.items() if name not in row}
+        return row | {name: self.columns[name] for name in self.unread if name not in row}

@@ -23,6 +23,7 @@ _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} charact
 _CHUNK = 2**20
 _ROWS_ABOVE_HEADER = 30
 _JSON_GAP = re.compile(r"[\s,\ufeff]*")
+_WRAPPER = re.compile(r'\ufeff?\s*\{[^{}\[\]]*"(data|rows|records|items|examples|train)"\s*:\s*(?=\[\s*\{)')
 
 Rows = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
 
@@ -51,34 +52,30 @@ def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
     while len(sample) > _CHUNK // 2 and (len(sample) % 4 or sample[-1] >= 0x80):
         sample = sample[:-1]  # to end between two characters
     encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=10, steps=1).best()
+    match = charset_normalizer.from_bytes(
+        sample, cp_isolation=encodings, threshold=10, steps=1, preemptive_behaviour=False
+    ).best()
     file.seek(0)
     return io.TextIOWrapper(file, match.encoding if match else "utf_8")
 
 
-def _json_rows(file: IO[bytes], columns: Columns) -> Rows:
-    for line, value in _json_values(_as_text(file)):
-        lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
-        if len(lists) == 1 and not any(map(columns.knows, value)) and _holds_rows(lists[0], columns):
-            yield from ((f"row {number}", row) for number, row in enumerate(lists[0], 1))  # {"data": [...]}
-        else:
-            yield f"line {line}", value
-
-
-def _holds_rows(items: list[Any], columns: Columns) -> bool:
-    return bool(items) and isinstance(items[0], dict) and any(map(columns.knows, items[0]))
-
-
-def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
+def _json_rows(file: IO[bytes], _: Columns) -> Rows:
     """Stream the values of JSON Lines, or the items of one JSON array, with the line that each starts on."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    buffer, at, line = "", 0, 1
-    in_array = False
+    text = _as_text(file)
+    buffer, in_array = text.read(_CHUNK), False
+    wrapper = _WRAPPER.match(buffer) if ".jsonl" not in str(file.name).lower() else None
+    at = wrapper.end() if wrapper else 0
+    line = 1 + buffer.count("\n", 0, at)
     while True:
         start = _JSON_GAP.match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
         if buffer.startswith("]" if in_array else "[", at):
             in_array, at = not in_array, at + 1
+            if wrapper and not in_array:
+                if re.search(r"\[\s*\{", buffer[at:] + text.read(_CHUNK)):
+                    raise UserError(f"line {line}: a second list of rows follows. Give each list its own file.")
+                return
             continue
         try:
             value, end = decode(buffer, at)
@@ -97,7 +94,7 @@ def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
             return
         if end - at > MAX_ROW_CHARACTERS:
             raise UserError(f"line {line}: {_TOO_LONG}.")
-        yield line, value
+        yield f"line {line}", value
         line, at = line + buffer.count("\n", at, end), end
 
 
@@ -112,7 +109,7 @@ def _delimited_rows(file: IO[bytes], columns: Columns) -> Rows:
         splits = ([cell.strip(' "\n') for cell in line.split(delimiter)] for line in top)
         return max((_header_score(cells, columns) for cells in splits), default=(0, 0))
 
-    delimiter = max(",;\t|", key=names_found)
+    delimiter = max("\t,;|" if ".tsv" in str(file.name).lower() else ",;\t|", key=names_found)
     header = next((line for line in top if any(map(columns.knows, line.split(delimiter)))), "")
     padded = f"{delimiter} " in header  # "a, b, c": the spaces belong to the separator
     reader = csv.reader(_bounded(chain(top, lines)), delimiter=delimiter, strict=True, skipinitialspace=padded)

@@ -81,7 +81,9 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
             row = columns.rename(given)
             kind = kind or kind_of(row)
             for example in examples_in(row, kind, place, None if keep_all else dropped):
-                shape = shape or listing(name for name in row if name not in example.columns or columns.knows(name))
+                if not shape:
+                    shape = listing(name for name in row if name not in example.unread)
+                    shape += f" (other columns: {listing(example.unread)})" if example.unread else ""
                 count += 1
                 yield example.with_suffix(config.prompt_suffix)
         except UserError as error:

@@ -40,6 +40,13 @@ def examples_in(row: Row, kind: Kind, place: str, dropped: Counter[str] | None) 
     """The examples in a row. Those that teach nothing are counted in `dropped`, or kept if it is None."""
     reader = _RowReader(dict(row), tuple(row), kind)
     given = reader.take_prompt()
+
+    def example(prompt: list[Message], replies: tuple[str, ...]) -> Example:
+        # Reward functions get every column but the prompt and the completion, as in TRL.
+        for_rewards = kind == "prompts" or dropped is None
+        used = {name: row[name] for name in row if for_rewards and name not in ("prompt", "completion")}
+        return Example(place, prompt, replies, used | reader.row, reader.conversational, tuple(reader.row))
+
     if kind != "pairs":
         from_pair = _has_pair(row) and not any(name in row for name in names.COMPLETION)
         reply = reader.take_ranked()[0][1] if from_pair else reader.take_completion(given)
@@ -47,7 +54,7 @@ def examples_in(row: Row, kind: Kind, place: str, dropped: Counter[str] | None) 
         if kind == "completions" and dropped is not None and not texts[0].strip():
             dropped["empty replies"] += 1
         else:
-            yield Example(place, prompt, () if kind == "prompts" else texts, reader.row, reader.conversational)
+            yield example(prompt, () if kind == "prompts" else texts)
         return
 
     for (high, better), (low, worse) in itertools.combinations(reader.take_ranked(), 2):
@@ -62,7 +69,7 @@ def examples_in(row: Row, kind: Kind, place: str, dropped: Counter[str] | None) 
         if flaw and dropped is not None:
             dropped[flaw] += 1
         else:
-            yield Example(place, prompt, texts, reader.row, reader.conversational)
+            yield example(prompt, texts)
 
 
 def _flaw(chosen: str, rejected: str) -> str | None:
@@ -92,7 +99,7 @@ class _RowReader:
     conversational: bool = False
 
     def __post_init__(self) -> None:
-        self.system = self.optional_text("system")
+        self.system = self.optional_text("system") or self.optional_text("system_prompt")
 
     def lacking(self) -> UserError:
         return UserError(
@@ -127,14 +134,16 @@ class _RowReader:
         if name is None:
             return None
 
-        # TRL hands reward functions every column but `prompt`.
-        cell = row[name] if self.kind == "prompts" and name in names.PROMPT[1:] else row.pop(name)
+        cell = row.pop(name)
         messages = as_messages(cell, name)
         self.conversational = messages is not None and not isinstance(cell, str)
         if messages is None:
             parts = [as_text(cell, name)]
-            if name == "instruction" or (name != "input" and isinstance(row.get("input"), str)):
-                parts.append(self.optional_text("input"))
+            parts += [
+                self.optional_text(each)
+                for each in names.PROMPT_EXTRAS
+                if each != name and not isinstance(row.get(each), list | Mapping)
+            ]
             text = "\n\n".join(filter(None, parts))
             if not text.strip():
                 raise UserError(f"the prompt in {name!r} is empty.")
@@ -143,7 +152,7 @@ class _RowReader:
             messages.pop()  # a transcript that ends "Assistant:"
         if not any(message["content"].strip() for message in messages):
             raise UserError(f"the prompt in {name!r} is empty.")
-        return messages
+        return [*self.take_history(), *messages]
 
     def take_history(self) -> list[Message]:
         history = self.row.pop("history", None) or []

@@ -79,10 +79,12 @@ def _folder(folder: Path, columns: Columns) -> dict[str, Split]:
         if path.is_file() and format_of(path) and not path.name.startswith((".", "~$")):
             stem = path.name.lower().partition(".")[0]
             shards.setdefault(re.sub(r"[-_]\d+(-of-\d+.*)?$", "", stem), []).append(path)
-    for paths in shards.values():
+    for name, paths in shards.items():
+        # Beside train.jsonl, train_1000.jsonl is something else and not a shard.
+        paths[:] = [path for path in paths if path.name.lower().partition(".")[0] == name] or paths
         if len({"".join(path.suffixes[-2:]) for path in paths}) > 1:
             raise UserError(f"{folder} has {listing(path.name for path in paths)}. Keep one, or give one file.")
-    return {name: _files(str(paths[0]), paths, columns) for name, paths in shards.items()}
+    return {name: _files(" + ".join(map(str, paths)), paths, columns) for name, paths in shards.items()}
 
 
 def _files(name: str, paths: Sequence[Path], columns: Columns) -> Split:

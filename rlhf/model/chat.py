@@ -1,15 +1,23 @@
 """Between text and token ids. Every trainer, reward model and rollout encodes through here."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from classic.runtime.config import read_record
 from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
+from rlhf.config import ModelConfig
 from rlhf.data.example import Example, Message
 from rlhf.group import Continuation, Tokens, shared_length
+from rlhf.model.loading import ModelSource, load_tokenizer
+
+_STAND_IN = "TANDEM-REPLY"
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,14 @@ class Codec:
 
     tokenizer: PreTrainedTokenizerBase
     raw_text: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: ModelConfig, source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> "Codec":
+        earlier = Path(source, "config.json") if isinstance(source, str) else None
+        if earlier and earlier.is_file() and read_record(earlier).get("raw_text") and not config.raw_text:
+            say(f"{source} was trained with --raw-text, and this run is not.")
+        return cls(tokenizer or load_tokenizer(source), config.raw_text, config.parsed_template_kwargs)
 
     @property
     def is_chat(self) -> bool:
@@ -30,11 +46,29 @@ class Codec:
                 return prompt[0]["content"] + (reply or "")
             turns = [f"{message['role'].title()}: {message['content']}" for message in prompt]
             return "\n\n".join([*turns, "Assistant:" if reply is None else f"Assistant: {reply.removeprefix(' ')}"])
+        text = self._apply_template(prompt, reply, place)
+        if reply and "".join(reply.split()) not in "".join(text.split()):
+            # Some templates leave out a reply's reasoning, which is the very thing to be learned or scored.
+            return self._apply_template(prompt, _STAND_IN, place).replace(_STAND_IN, reply)
+        return text
+
+    def _apply_template(self, prompt: list[Message], reply: str | None, place: str) -> str:
         messages = prompt if reply is None else [*prompt, {"role": "assistant", "content": reply}]
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply is None)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=reply is None, **self.template_kwargs
+            )
         except TemplateError as error:
             raise UserError(f"{place}: the model's chat template refuses this row: {error}") from None
+
+    def end_of_turn(self) -> int | None:
+        """The special token that the template closes a reply with. A base model's stop ids may lack it."""
+        if not self.is_chat:
+            return None
+        text = self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat")
+        closing = self.tokenizer.encode(text.rpartition(_STAND_IN)[2], add_special_tokens=False)
+        added = self.tokenizer.added_tokens_decoder
+        return next((token for token in closing if token in added and added[token].special), None)
 
     def encode(self, text: str) -> Tokens:
         """Token ids with one BOS: the chat template's own, or for plain text the tokenizer's."""

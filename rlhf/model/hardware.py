@@ -6,6 +6,7 @@ They rest on total memory, never on what is free, so that a run repeats exactly.
 import ctypes
 import os
 import platform
+from collections.abc import Sequence
 
 import psutil
 import torch
@@ -34,33 +35,36 @@ def keep_freed_memory() -> None:
         mallopt(largest_fast_bin, 0)  # small blocks kept aside would stop large free ones from joining up
 
 
-def spare_bytes(network: Network) -> int:
+def spare_bytes(networks: Sequence[Network]) -> int:
     """This process's memory, less weights, gradients, Adam's moments and a reference or inference copy."""
-    if network.device.type == "cuda":
-        total = torch.cuda.get_device_properties(network.device).total_memory
+    device = networks[0].device
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
     else:
         total = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    held = sum(each.nbytes * (6 if each.requires_grad else 2) for each in network.model.parameters())
-    return max(total - held, _GB)
+    weights = (weight for network in networks for weight in network.model.parameters())
+    return max(total - sum(each.nbytes * (6 if each.requires_grad else 2) for each in weights), _GB)
 
 
-def micro_batch_budget(network: Network, longest: int, *, checkpointing: bool = False) -> int:
-    """Tokens a micro-batch, where the longest sequence has `longest`."""
+def micro_batch_budget(networks: Sequence[Network], longest: int, *, checkpointing: bool = False) -> int:
+    """Tokens a micro-batch that goes through all these networks, where the longest sequence has `longest`."""
+    per_token = sum(_bytes_a_token(network, checkpointing) for network in networks)
+    # Past these sizes products get no faster, but long prompts need room for several continuations.
+    enough = 16384 if networks[0].device.type == "cuda" else 768 // len(networks)
+    return max(1, min(max(enough, 2 * longest), int(spare_bytes(networks) / 2 / per_token)))
+
+
+def _bytes_a_token(network: Network, checkpointing: bool) -> float:
     config = network.model.config.get_text_config()
-    layers = linear_layers(network.model.base_model)
     # What is kept for the backward pass is close to 1.3 times the products' inputs and outputs.
-    floats = 1.3 * sum(sum(weight_and_bias(layer)[0].shape) for layer in layers)
+    floats = 1.3 * sum(sum(weight_and_bias(layer)[0].shape) for layer in linear_layers(network.model.base_model))
     if checkpointing:
         floats = floats / config.num_hidden_layers + config.num_hidden_layers * config.hidden_size
-    per_token = floats * (4 if network.dtype == torch.float32 else 3)
-    if not network.packed and network.model.can_generate():
-        per_token += 16 * config.vocab_size
-    # Past these sizes products get no faster, but long prompts need room for several continuations.
-    enough = 16384 if network.device.type == "cuda" else 768
-    return max(1, min(max(enough, 2 * longest), int(spare_bytes(network) / 2 / per_token)))
+    logits = 16 * config.vocab_size if not network.packed and network.model.can_generate() else 0
+    return floats * (4 if network.dtype == torch.float32 else 3) + logits
 
 
 def kv_budget(network: Network) -> int:
     """Bytes for the keys and values of a rollout."""
-    half = spare_bytes(network) // 2
+    half = spare_bytes([network]) // 2
     return half if network.device.type == "cuda" else min(half, 3 * _GB // 2)

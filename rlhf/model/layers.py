@@ -1,6 +1,6 @@
 """Faster or leaner `forward`s for a stock model's layers. Weights, names and classes stay as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -52,7 +52,7 @@ def _adapter(layer: LoraLinear) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def frozen(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Run on inference copies of the weights: LoRA merged, cast and laid out once, then freed.
+    """Run on inference copies of the weights: merged, cast and laid out once, then freed.
 
     The weights being trained are never merged into, so no rounding builds up over the steps.
     """
@@ -60,14 +60,23 @@ def frozen(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     try:
         with torch.no_grad():
             for layer in layers:
-                weight, bias = weight_and_bias(layer)
-                if isinstance(layer, LoraLinear) and not layer.disable_adapters:
-                    down, up = _adapter(layer)
-                    weight = torch.addmm(weight.to(up.dtype), up, down)
-                layer.forward = frozen_linear(weight.to(dtype), None if bias is None else bias.to(dtype))
+                layer.forward = _frozen_forward(layer, dtype)
         yield
     finally:
         use_fast_products(model)
+
+
+def _frozen_forward(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    weight, bias = weight_and_bias(layer)
+    bias = None if bias is None else bias.to(dtype)
+    if not isinstance(layer, LoraLinear) or layer.disable_adapters:
+        return frozen_linear(weight.to(dtype), bias)
+    down, up = _adapter(layer)
+    if dtype == torch.float32:
+        return frozen_linear(torch.addmm(weight, up, down), bias)
+    # Merged into bf16 weights, most of a small update would round away.
+    base, down, up = frozen_linear(weight.to(dtype), bias), down.to(dtype), up.to(dtype)
+    return lambda inputs: base(inputs).add_(linear(linear(inputs, down), up))
 
 
 def checkpoint_activations(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from peft import PeftModel
 from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -18,7 +19,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from classic.runtime.errors import UserError, first_line
 
@@ -36,7 +37,7 @@ def locate(name: str) -> str:
     if not name:
         raise UserError("Give --model: a Hub id, a model folder, an adapter folder or a run folder.")
     path = Path(name).expanduser()
-    if (path / "model").is_dir() and (path / "metrics.jsonl").exists():
+    if (path / "model").is_dir() and (path / "summary.json").exists():
         return str(path / "model")
     if (path / "metrics.jsonl").exists():
         raise UserError(f"The run in {name} has not finished, so it has no model yet. Finish it with --resume.")
@@ -52,7 +53,7 @@ def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     place = locate(name)
     with _explained(name):
         adapter = _adapter_settings(place)
-        if adapter and not (Path(place) / "tokenizer_config.json").exists():
+        if adapter and not cached_file(place, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
             return load_tokenizer(adapter["base_model_name_or_path"])
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     # Given a folder with no tokenizer, transformers makes up an empty one.
@@ -87,8 +88,19 @@ def is_classifier(source: ModelSource) -> bool:
 def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False) -> PreTrainedModel:
     """A frozen model in evaluation mode, with any adapter merged in. An object is copied, not changed.
 
-    With `new_head`, it is the source's trunk under an untrained head with one output.
+    With `new_head`, it is the source's trunk under an untrained head with one output. Weights are never
+    rounded: a `dtype` of bf16 is granted only to those that were saved in it.
     """
+    described = load_config(source)
+    if getattr(described, "quantization_config", None):
+        raise UserError("Quantised checkpoints cannot be trained or scored with. Give the unquantised model.")
+    is_encoder = type(described) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(described, "is_decoder", False)
+    if is_encoder and auto_class is AutoModelForCausalLM:
+        raise UserError(
+            f"A {described.model_type} encoder cannot write text. --model should be a causal language model."
+        )
+    if (described.dtype if isinstance(source, str) else source.dtype) != dtype:
+        dtype = torch.float32
     if not isinstance(source, str):
         model = copy.deepcopy(source)
     else:
@@ -100,7 +112,7 @@ def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype, *, new_
                 model = _from_pretrained(place, auto_class, dtype, new_head)
                 new_head = False
     if isinstance(model, PeftModel):
-        model = model.float().merge_and_unload()  # in bf16, small updates would round away
+        model, dtype = model.float().merge_and_unload(), torch.float32
     if new_head:
         model = _under_new_head(model, auto_class)
     elif auto_class is AutoModelForCausalLM and not model.can_generate():

@@ -6,14 +6,22 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation
 from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.loading import ModelSource, load_model
+from rlhf.model.network import Network
 from rlhf.model.training import export_model, make_trainable, prepare, storage_dtype
+
+
+def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """The stop ids, which are all that a rollout takes from a checkpoint's generation settings."""
+    configured = network.model.generation_config.eos_token_id
+    listed = configured if isinstance(configured, list | tuple) else [configured]
+    return frozenset({*listed, tokenizer.eos_token_id} - {None})
 
 
 class Policy:
@@ -31,6 +39,9 @@ class Policy:
         self.codec = codec
         model = load_model(source, AutoModelForCausalLM, storage_dtype(config, cluster.dtype))
         self.network = prepare(model, cluster.device, cluster.dtype)
+        stops = stop_tokens(self.network, codec.tokenizer)
+        if (end_of_turn := codec.end_of_turn()) not in (None, *stops):
+            model.generation_config.eos_token_id = [*sorted(stops), end_of_turn]
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:
             self._frozen_copy = copy.deepcopy(self.network)

@@ -20,6 +20,8 @@ from rlhf.model.training import export_model, make_trainable, prepare, storage_d
 class Scorer:
     def __init__(self, model: PreTrainedModel, codec: Codec, device: torch.device, dtype: torch.dtype) -> None:
         self.codec = codec
+        if not hasattr(model, "score"):  # an encoder's head runs inside it, so all of it stays in fp32
+            model, dtype = model.float(), torch.float32
         self.network = prepare(model, device, dtype, Network.states)
         for layer in _head_layers(model):
             layer.float()  # two close scores would round to a tie in bf16

@@ -2,20 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
+from classic.runtime.errors import UserError
 from rlhf.data.example import Example
 from rlhf.group import Tokens
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A completion to be scored. One that was read from a file has no tokens, and counts as finished."""
+    """A completion to be scored. One that was read from a file counts as finished."""
 
     example: Example
     text: str
-    tokens: Tokens = field(default_factory=list)
+    tokens: Tokens
     finished: bool = True
+
+
+class NoTokens(Tokens):
+    """Stands for `completion_ids` where there is no tokenizer, so that using them is an error and not a 0."""
+
+    def _refuse(self, *_: object) -> Any:
+        raise UserError("completion_ids need a tokenizer. Give --model.")
+
+    __len__ = __iter__ = __getitem__ = __contains__ = __repr__ = _refuse
+
+    def copy(self) -> "NoTokens":
+        return self
 
 
 @dataclass
@@ -28,6 +42,8 @@ class TrainerState:
 
 class Reward(ABC):
     name: str
+    required = False
+    """Whether a reply that it cannot score has no total, rather than the sum of the other parts."""
 
     @abstractmethod
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from classic.runtime.errors import UserError
-from rlhf.data.columns import brief, listing
+from rlhf.data.columns import brief, listing, normalise
 from rlhf.data.example import Example
 from rlhf.rewards.base import Reply, Reward, TrainerState
 
@@ -35,14 +35,14 @@ class FunctionReward(Reward):
         by_name = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.accepted = None if takes_any else {each.name for each in by_name}
-        self.required = {each.name for each in by_name if each.default is each.empty}.difference(_SUPPLIED)
+        self.needed = {each.name for each in by_name if each.default is each.empty}.difference(_SUPPLIED)
         self.columns: dict[str, None] = {}  # every column seen, since rows may differ in which they have
 
     def check(self, example: Example) -> None:
         self.columns.update(dict.fromkeys(example.columns))
 
     def check_columns(self) -> None:
-        if absent := self.required - self.columns.keys():
+        if absent := {name for name in self.needed if not {name, normalise(name)} & self.columns.keys()}:
             raise UserError(
                 f"The reward function {self.name} takes {listing(sorted(absent))}, but it can be given only "
                 f"prompts, completions, completion_ids and the data's other columns: {listing(self.columns)}."
@@ -68,6 +68,7 @@ class FunctionReward(Reward):
     def _call(self, replies: Sequence[Reply], state: TrainerState) -> Any:
         examples = [reply.example for reply in replies]
         columns = {name: [example.columns.get(name) for example in examples] for name in self.columns}
+        columns |= {name: columns[normalise(name)] for name in self.needed - columns.keys()}
         completions = [
             [{"role": "assistant", "content": reply.text}] if reply.example.conversational else reply.text
             for reply in replies
@@ -75,7 +76,7 @@ class FunctionReward(Reward):
         arguments: dict[str, Any] = columns | {
             "prompts": [copy.deepcopy(example.given_prompt) for example in examples],
             "completions": completions,
-            "completion_ids": [list(reply.tokens) for reply in replies],
+            "completion_ids": [reply.tokens.copy() for reply in replies],
             "trainer_state": state,
             "log_metric": lambda name, value: self.logged.update({name: float(value)}),
             "log_extra": lambda column, values: None,  # it fills TRL's table of completions, which we lack

@@ -16,6 +16,7 @@ _NUMBER = re.compile(
     r"(?:/(?P<divisor>0*[1-9]\d*))?"
 )
 _HASHES = re.compile(r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:]{0,9})?(?=[$€£]?-?[$€£]?\.?\d)", re.I)
+_HEADING = re.compile(r"\d{1,2}[.)] +\**[A-Za-z].*\n\D*\d")  # Markdown's "#### 2. Add them", with more to come
 _BOXED = re.compile(r"\\boxed\s?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _ALTERNATIVE = re.compile(r"\s?(?:,|;|or|and)? ?-?\d")
 _MAX_DIGITS = 100
@@ -24,7 +25,8 @@ _MAX_DIGITS = 100
 def final_answer(text: str, *, strict: bool = False) -> Fraction | None:
     """The number in the last `####` or `\\boxed{}`, or else the last number. `strict` demands `####`."""
     text = _plain(text)
-    marks = [*_HASHES.finditer(text), *(() if strict else _BOXED.finditer(text))]
+    marks = [mark for mark in _HASHES.finditer(text) if not _HEADING.match(text, mark.end())]
+    marks += () if strict else _BOXED.finditer(text)
     if not marks:
         numbers = [] if strict else list(_NUMBER.finditer(text))
         return _value(numbers[-1]) if numbers else None

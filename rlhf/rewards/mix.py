@@ -50,11 +50,13 @@ class RewardMix:
         if not replies:
             return []
         columns = [reward(replies, self.state) for reward, _ in self.parts.values()]
-        weights = [weight for _, weight in self.parts.values()]
         scores = []
         for parts in zip(*columns, strict=True):
-            terms = [weight * part for weight, part in zip(weights, parts, strict=True) if part is not None]
-            scores.append(Score(sum(terms) if terms else None, dict(zip(self.parts, parts, strict=True))))
+            paired = list(zip(self.parts.values(), parts, strict=True))
+            terms = [weight * part for (_, weight), part in paired if part is not None]
+            voided = any(reward.required and part is None for (reward, _), part in paired)
+            total = sum(terms) if terms and not voided else None
+            scores.append(Score(total, dict(zip(self.parts, parts, strict=True))))
         return scores
 
     def measures(self, reply: Reply, score: Score) -> dict[str, float | None]:

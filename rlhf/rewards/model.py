@@ -24,6 +24,8 @@ from rlhf.rewards.base import Reply, Reward, TrainerState
 class ModelReward(Reward):
     """Replies reach it as text and are encoded in its own way, so its tokenizer need not be the policy's."""
 
+    required = True  # or a reply could dodge a low score by being too long to read
+
     def __init__(self, source: ModelSource, label: str | None, config: ModelConfig) -> None:
         self.source, self.config = source, config
         shown = source if isinstance(source, str) else type(source).__name__
@@ -71,7 +73,8 @@ class ModelReward(Reward):
 
         scores: list[float | None] = [None] * len(replies)
         units = [[Continuation.after(sequences[index])] for index in order]
-        for batch in micro_batches(units, micro_batch_budget(network, max(map(len, sequences))), packed=network.packed):
+        budget = self.config.micro_batch_tokens or micro_batch_budget([network], max(map(len, sequences)))
+        for batch in micro_batches(units, budget, packed=network.packed):
             logits = self.scorer.logits([sequences[index] for index in order[batch]])
             if not logits.isfinite().all():
                 raise UserError(f"The reward model {self.name} gives scores that are not finite.")

@@ -10,9 +10,10 @@ from rlhf.group import Continuation
 from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.network import Network
+from rlhf.model.policy import stop_tokens
 from rlhf.rewards.base import Reply
 from rlhf.rewards.mix import RewardMix, Score, mean, mean_scores
-from rlhf.rollout.engine import generate, stop_tokens
+from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request
 
 

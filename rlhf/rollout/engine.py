@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from classic.runtime.errors import RunStopped
+from classic.runtime.errors import Diverged
 from rlhf.group import Continuation
 from rlhf.model.batching import micro_batches
 from rlhf.model.hardware import kv_budget, micro_batch_budget
@@ -19,13 +18,6 @@ from rlhf.rollout.sampling import Completion, Request, sample
 from rlhf.rollout.scheduler import Scheduler, Stream
 from rlhf.rollout.stock import generate_stock
 from rlhf.rollout.store import Decode, KVStore, Prefill
-
-
-def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """The stop ids, which are all that a rollout takes from a checkpoint's generation settings."""
-    configured = network.model.generation_config.eos_token_id
-    listed = configured if isinstance(configured, list | tuple) else [configured]
-    return frozenset({*listed, tokenizer.eos_token_id} - {None})
 
 
 def generate(
@@ -48,7 +40,7 @@ def generate(
         else:
             groups = generate_stock(network, requests, group_size, temperature, stops, max_rows)
     if not all(math.isfinite(sum(each.logprobs)) for group in groups for each in group):
-        raise RunStopped("The model's logits are not finite. If it has been trained, lower --lr.")
+        raise Diverged("The model's logits are not finite. If it has been trained, lower --lr.")
     return groups
 
 
@@ -74,7 +66,7 @@ class _Runner:
     temperature: float
 
     def run(self) -> list[list[Completion]]:
-        budget = micro_batch_budget(self.network, self.store.prompt_length)
+        budget = micro_batch_budget([self.network], self.store.prompt_length)
         while self.scheduler.has_work:
             admitted = self.scheduler.admit()
             prompts = [[Continuation.after(group[0].request.prompt)] for group in admitted]

@@ -259,3 +259,40 @@ def test_the_mlp_has_autograds_gradients_and_fisher_products(activation, width):
 
     assert_close(derivatives(ours), derivatives(lambda x: last(function(second(function(first(x)))))))
     assert_close(*(torch.autograd.grad(ours(inputs, fixed=fixed).sum(), inputs) for fixed in (True, False)))
+
+
+def test_a_factory_that_hands_out_one_object_is_refused():
+    env = Counter()
+    with pytest.raises(classic.UserError, match="a new one each time"):
+        Task(lambda: env)
+
+
+def test_a_run_from_a_factory_is_not_reloaded_on_the_id_that_chose_its_preset():
+    run = classic.train(classic.configure("ppo", "CartPole-v1", steps=10), env=lambda: gymnasium.make("CartPole-v1"))
+    with pytest.raises(classic.UserError, match="from a factory"):
+        classic.load(run.path)
+
+
+def test_an_environment_with_old_habits():
+    class Old(Counter):
+        def reset(self, *, seed=None, options=None):
+            np.random.RandomState(seed)  # refuses 2³² and more
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, np.array([reward]), *rest
+
+    assert train("a2c", Old, steps=10, seed=2**32 - 1).summary["after"]["return"] == 3
+
+
+@pytest.mark.parametrize("kind", ["table", "linear"])
+def test_a_large_step_is_taken_in_full_and_shared_rows_do_not_overshoot(kind):
+    values = trainer_for("td", "FrozenLake-v1", approximator=kind).algorithm.values
+    states = torch.eye(16)[[0, 0, 0, 1]]
+    values.fit(states, torch.zeros(4, dtype=torch.long), torch.tensor([1.0, 2, 3, 5]), lr=1.0)
+    assert values.forward(states)[:, 0].tolist() == pytest.approx([2, 2, 2, 5])
+
+
+def test_an_action_with_one_bound_starts_inside_it():
+    assert Actions(spaces.Box(5, np.inf, (1,))).for_env(np.float32([[0], [-9], [9]])).tolist() == [[6], [5], [15]]

@@ -17,7 +17,7 @@ from tests.classic_rl.support import Corridor, train, trainer_for
 
 ROLLOUT = {"num_envs": 4, "horizon": 16, "steps": 1500}
 DQN = {"warm_up": 100, "sync_every": 16, "steps": 1500, "hidden": (32,), "lr": 1e-2}
-CONTROL = {"warm_up": 200, "steps": 600, "batch_size": 32, "tau": 0.1, "lr": 2e-3}
+CONTROL = {"hidden": (64, 64), "warm_up": 200, "steps": 600, "batch_size": 32, "tau": 0.1, "lr": 2e-3}
 ONE_STEP = [{"approximator": kind, "steps": 800} for kind in ("table", "linear", "network")]
 ACTOR_CRITIC = {"steps": 800, "lr": 2e-3}
 DISCRETE = [

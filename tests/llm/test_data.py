@@ -131,6 +131,7 @@ def test_multi_turn_pairs_with_a_system_prompt(row):
     [
         {"prompt": "Add\n\n1 2", "completion": "3"},
         {"instruction": "Add", "input": "1 2", "output": "3"},
+        {"instruction": "Add", "context": "1 2", "response": "3"},
         {"messages": chat("Add\n\n1 2", "3")},
         {"conversations": [{"from": "human", "value": "Add\n\n1 2"}, {"from": "gpt", "value": "3"}]},
         {"Question": "Add\n\n1 2", "Response": 3},
@@ -235,3 +236,21 @@ def test_each_epoch_takes_every_row_once_in_a_new_order():
     order = shuffled_rows(10, 0, 0, 7) + shuffled_rows(10, 0, 7, 13)
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
+
+
+def test_a_wrapped_array_may_be_larger_than_a_row():
+    assert len(read_text("big.json", json.dumps({"data": [{"prompt": "x" * 100_000}] * 50, "version": 1}))) == 50
+    with pytest.raises(rlhf.UserError, match="second list"):
+        read_text("two.json", json.dumps({"train": PLAIN, "test": PLAIN}))
+
+
+def test_one_column_of_a_tsv_may_hold_commas_and_talk_of_encodings():
+    text = "Café, charset=windows-1252"
+    assert read_text("one.tsv", f"prompt\n{text}\n") == [{"prompt": chat(text)}]
+
+
+def test_a_missing_prompt_is_an_error_and_unread_columns_are_named(capsys):
+    with pytest.raises(rlhf.UserError, match="no column is known to be the prompt"):
+        read([{"chosen": "a", "rejected": "b"}])
+    read([{"prompt": "?", "passage": "Once"}])
+    assert "other columns: 'passage'" in capsys.readouterr().err

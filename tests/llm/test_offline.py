@@ -256,3 +256,35 @@ def test_bfloat16_keeps_the_head_in_fp32():
     trained = run("reward", dtype="bfloat16", epochs=2)
     assert trained.summary["after"]["accuracy"] == 1
     assert load_file(trained.model / "model.safetensors")["score.weight"].dtype == torch.float32
+
+
+def test_a_template_that_drops_reasoning_does_not_cut_the_reply():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    turn = Codec(tokenizer).continuation([user("Hi")], "<think>Hm</think>Yo", "")
+    assert tokenizer.decode(turn.tokens) == "<think>Hm</think>Yo</s>"
+
+
+def test_template_arguments_reach_the_template():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ greeting }}"
+    codec = Codec.of(rlhf.SFTConfig(template_kwargs='{"greeting": "Hi"}'), tiny_model(), tokenizer)
+    assert codec.render([user("?")], None, "") == "Hi"
+
+
+def test_the_export_stops_at_the_end_of_turn_that_it_was_taught():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("{{ eos_token }}", "<unk>\\n")
+    generation = run("sft", tokenizer=tokenizer, steps=1).model / "generation_config.json"
+    assert json.loads(generation.read_text())["eos_token_id"] == [2, 3]
+
+
+def test_an_encoder_is_no_policy():
+    with pytest.raises(rlhf.UserError, match="encoder cannot write text"):
+        run("sft", tiny_model("bert"))
+
+
+def test_computing_in_bfloat16_rounds_no_saved_weight():
+    folder = save_model("model", tiny_model())
+    exported = run("sft", folder, dtype="bfloat16", lr=0, steps=1).model
+    assert_close(*(load_file(f"{each}/model.safetensors") for each in (folder, exported)), atol=0, rtol=0)

@@ -54,7 +54,7 @@ def test_a_plain_language_model_is_no_reward():
 
 def test_a_reply_too_long_for_the_reward_model_is_not_cut(capsys):
     folder = save_model("model", tiny_classifier(max_position_embeddings=14))
-    assert [each is None for each in scores(folder)] == [False, True, True, False]
+    assert [each is None for each in scores([folder, "finished"])] == [False, True, True, False]
     assert "2 replies are longer than the 14 tokens" in capsys.readouterr().err
 
 

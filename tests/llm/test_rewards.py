@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.rewards.gsm8k import final_answer
+from tests.llm.support import save_model
 
 ROWS = [{"prompt": f"Q{n}", "completion": f"It is {n}", "answer": "2", "topic": "sums"} for n in (1, 2, 3)]
 
@@ -49,6 +50,7 @@ def scores(reward, rows=ROWS):
         ("#### 7\nOr 2125", "2125", 0),
         (r"\boxed{\frac{1}{2}}", 0.5, 1),
         ("#### 21.25", "2125", 0),
+        ("#### 1. Find the cost\n#### 2. Add it up\nThe total is 72.", "72", 1),
         ("No idea.", "0", 0),
         ("9" * 9000, "9", 0),
     ],
@@ -157,3 +159,20 @@ def test_a_reward_that_cannot_be_used(reward, told):
 def test_gsm8k_needs_a_gold_number(gold, told):
     with pytest.raises(rlhf.UserError, match=f"row 2.*{told}"):
         scores("gsm8k", [ROWS[0], {"prompt": "?", "completion": "1", **gold}])
+
+
+def test_token_ids_are_real_or_an_error():
+    def length(completion_ids):
+        return [len(ids) for ids in completion_ids]
+
+    with pytest.raises(rlhf.UserError, match="Give --model"):
+        scores(length)
+    config = rlhf.ScoreConfig(model=save_model("model"))
+    assert list(rlhf.score(config, data=ROWS[:1], reward=length)) == [{"reward": 7}]
+
+
+def test_a_function_gets_the_columns_that_made_the_prompt_under_their_own_names():
+    def echo(Question, system):
+        return [len(Question[0] + system[0])]
+
+    assert scores(echo, [{"Question": "Why?", "system": "Hm", "completion": "So"}]) == [6]

@@ -8,8 +8,9 @@ from benchmarks.gpu_check import stock_logprobs
 from benchmarks.tiny import FAST_FAMILIES, STOCK_FAMILIES, tiny_model, tiny_tokenizer
 from classic.runtime.errors import RunStopped
 from rlhf.group import Continuation
+from rlhf.model.policy import stop_tokens
 from rlhf.rollout import engine
-from rlhf.rollout.engine import generate, stop_tokens
+from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request, sample
 from rlhf.rollout.scheduler import Scheduler
 from tests.llm.support import network_of

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -123,3 +124,10 @@ def test_the_fast_linear_equals_torchs_to_the_second_derivative():
         matmul.frozen_linear(*(each.detach() for each in operands[1:]))(operands[0].detach()),
         matmul.linear(*operands).detach(),
     )
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_started_again():
+    shutil.rmtree(run().path / "checkpoints")
+    with pytest.raises(UserError, match="has finished"):
+        run(resume=True)
+    assert len(read_lines("run/metrics.jsonl")) == 6
