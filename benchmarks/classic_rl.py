@@ -17,7 +17,6 @@ from benchmarks.harness import Options, Row
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 PASS_MARKS = {CARTPOLE: 475, PENDULUM: -200}
 SEEDS = range(5)
-REPEATS, WARM_UP = 3, 1000  # a rate is the best of three runs on each side, after their first steps
 # How often both sides are evaluated, in steps, and on how many episodes. Evaluation is not timed.
 CHECK_EVERY, CHECK_EPISODES = {CARTPOLE: 2048, PENDULUM: 500}, 20
 
@@ -167,26 +166,21 @@ def peer_model(algorithm: str, seed: int, threads: int) -> Any:
 def our_rate(algorithm: str, _: Options) -> float:
     """Through the public function. The first line of the log holds the warm-up, and is left out."""
     steps, settings = SAME_WORK[algorithm]
-    rates = []
-    for seed in range(REPEATS):
-        with tempfile.TemporaryDirectory() as out:
-            unobserved = {"out": out, "eval_every": 0, "eval_episodes": 0}
-            run = classic.train(
-                classic.configure(algorithm, ZOO[algorithm].env, steps=steps, seed=seed, **unobserved, **settings)
-            )
-            first, *lines = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
-        rates.append((lines[-1]["step"] - first["step"]) / sum(line["seconds"] for line in lines))
-    return max(rates)
+    with tempfile.TemporaryDirectory() as out:
+        unobserved = {"out": out, "eval_every": 0, "eval_episodes": 0}
+        run = classic.train(classic.configure(algorithm, ZOO[algorithm].env, steps=steps, **unobserved, **settings))
+        first, *lines = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+    return (lines[-1]["step"] - first["step"]) / sum(line["seconds"] for line in lines)
 
 
 def peer_rate(algorithm: str, _: Options) -> float:
-    rates = []
-    for seed in range(REPEATS):
-        model = peer_model(algorithm, seed, _best_threads(algorithm)).learn(WARM_UP)
-        warm, started = model.num_timesteps, time.perf_counter()
-        model.learn(SAME_WORK[algorithm][0] - warm, reset_num_timesteps=False)
-        rates.append((model.num_timesteps - warm) / (time.perf_counter() - started))
-    return max(rates)
+    from classic.trainer import STEPS_A_LOG_LINE
+
+    model = peer_model(algorithm, 0, _best_threads(algorithm))
+    warm = model.learn(getattr(model, "learning_starts", 0) + 50).num_timesteps
+    started = time.perf_counter()
+    model.learn(SAME_WORK[algorithm][0] - STEPS_A_LOG_LINE, reset_num_timesteps=False)
+    return (model.num_timesteps - warm) / (time.perf_counter() - started)
 
 
 def our_seconds_to_pass(algorithm: str, seed: int) -> float:
@@ -285,7 +279,7 @@ def passes_a_minute(seconds_to_pass: Callable[[str, int], float], _: Options) ->
 
 
 ROWS = {
-    **{name: Row("steps/s", "SB3", partial(our_rate, name), partial(peer_rate, name)) for name in SAME_WORK},
+    **{name: Row("steps/s", "SB3", partial(our_rate, name), partial(peer_rate, name), rounds=3) for name in SAME_WORK},
     "time-to-pass": Row(
         "passes a minute",
         "SB3",

@@ -34,11 +34,17 @@ class Row:
     peer_name: str
     ours: Side
     peer: Side
+    rounds: int = 1
+    """Short rows take turns several times, so that a slow spell of the machine hits both sides."""
 
 
 def compare(name: str, row: Row, options: Options) -> str:
-    ours, peer = (_in_new_process(side, options) for side in (row.ours, row.peer))
+    rounds = [[_in_new_process(side, options) for side in (row.ours, row.peer)] for _ in range(row.rounds)]
+    rounds.sort(key=lambda sides: sides[0][0] / sides[1][0])
+    ours, peer = rounds[len(rounds) // 2]
     lines = [f"{name}: {ours[0] / peer[0]:.2f}x {row.peer_name}"]
+    if row.rounds > 1:
+        lines[0] += f", the median of {' '.join(f'{mine[0] / theirs[0]:.2f}' for mine, theirs in rounds)}"
     for side, (rate, seconds, gigabytes) in (("ours", ours), (row.peer_name, peer)):
         lines.append(f"  {side:>8}: {rate:.4g} {row.unit}, whole job {seconds:.0f} s, peak memory {gigabytes:.2f} GB")
     return "\n".join(lines)

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor, nn
+from torch.nn import functional
 
 from classic.core.value import value_loss
 from classic.distributions import Categorical, Gaussian, normal_like, squashed_gaussian
 from classic.envs.task import Task
 from classic.networks import MLP, flatten_weights, frozen_copy
 from classic.optimiser import Adam
+
+_LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class Actor(nn.Module):
@@ -20,13 +24,21 @@ class Actor(nn.Module):
     def __init__(self, task: Task, hidden: Sequence[int]) -> None:
         super().__init__()
         self.body = MLP([task.observations.size, *hidden, task.actions.size], "tanh", output_gain=0.01)
-        self.log_std = nn.Parameter(torch.full([task.actions.size], -0.5)) if task.actions.continuous else None
+        self.continuous = task.actions.continuous
+        if self.continuous:
+            self.log_std = nn.Parameter(torch.full([task.actions.size], -0.5))
 
     def forward(self, observations: Tensor) -> Any:
         output = self.body(observations)
-        return Categorical(output) if self.log_std is None else Gaussian(output, self.log_std)
+        return Gaussian(output, self.log_std) if self.continuous else Categorical(output)
 
     __call__ = forward
+
+    def explore(self, outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Sample actions, given the body's outputs."""
+        if not self.continuous:
+            return (outputs + random.gumbel(size=outputs.shape)).argmax(1)  # a draw from the softmax
+        return outputs + np.exp(self.log_std.numpy(force=True)) * random.standard_normal(outputs.shape, np.float32)
 
 
 class SquashedActor(nn.Module):
@@ -39,7 +51,12 @@ class SquashedActor(nn.Module):
     def sample(self, observations: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
         """Actions [N, A] and their log-probs [N]."""
         mean, log_std = self.body(observations).chunk(2, -1)
-        return squashed_gaussian(mean, log_std.clamp(-20, 2), normal_like(mean, generator))
+        return squashed_gaussian(mean, functional.hardtanh(log_std, *_LOG_STD_RANGE), normal_like(mean, generator))
+
+    def explore(self, outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Sample actions, given the body's outputs."""
+        mean, log_std = np.hsplit(outputs, 2)
+        return np.tanh(mean + np.exp(log_std.clip(*_LOG_STD_RANGE)) * random.standard_normal(mean.shape, np.float32))
 
 
 class Critics(nn.Module):

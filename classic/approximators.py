@@ -22,10 +22,14 @@ class Linear(nn.Module):
         self.lr = 0.2 if lr is None else lr
         # A one-layer network with its bias left at 0, so that it is saved and reloaded like any other.
         self.body = MLP([features, outputs], "relu", output_gain=0.0).requires_grad_(False)
-        self.weight: Tensor = self.body.layers[0].weight  # type: ignore[assignment]
+
+    @property
+    def weight(self) -> Tensor:
+        """[features, outputs]."""
+        return self.body.layers[0].weight
 
     def forward(self, features: Tensor) -> Tensor:
-        return features @ self.weight.T
+        return features @ self.weight
 
     def fit(self, features: Tensor, outputs: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
         """A step down ½ (value − target)² for each of the N rows, at the given output of each."""
@@ -38,7 +42,7 @@ class Linear(nn.Module):
         return {"loss": value_loss(values, targets)}
 
     def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:
-        self.weight.index_add_(0, outputs, errors[:, None] * _directions(features), alpha=size)
+        self.weight.index_add_(1, outputs, errors * _directions(features).T, alpha=size)
 
 
 def _directions(features: Tensor) -> Tensor:
@@ -50,10 +54,10 @@ class Table(Linear):
     """A number for each state and output. The features are one-hot, and only say which state it is."""
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.weight.T[features.argmax(1)]
+        return self.weight[features.argmax(1)]
 
     def move(self, features: Tensor, outputs: Tensor, errors: Tensor, size: float) -> None:
-        self.weight.index_put_((outputs, features.argmax(1)), errors * size, accumulate=True)
+        self.weight.index_put_((features.argmax(1), outputs), errors * size, accumulate=True)
 
 
 class Network(nn.Module):

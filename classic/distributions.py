@@ -17,20 +17,18 @@ class Categorical:
     """Over indices, from logits [N, A]."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.logprobs = logits.log_softmax(-1)
-
-    def sample(self, generator: Generator) -> Tensor:
-        races = torch.empty_like(self.logprobs).exponential_(generator=generator)
-        return (self.logprobs - races.log_()).argmax(-1)  # the Gumbel-max trick
+        self.logits = logits
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.logprobs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+        return -functional.cross_entropy(self.logits, actions, reduction="none")
 
     def entropy(self) -> Tensor:
-        return -(self.logprobs.exp() * self.logprobs).sum(-1)
+        logprobs = self.logits.log_softmax(-1)
+        return -(logprobs.exp() * logprobs).sum(-1)
 
     def kl(self, other: "Categorical") -> Tensor:
-        return (self.logprobs.exp() * (self.logprobs - other.logprobs)).sum(-1)
+        logprobs = self.logits.log_softmax(-1)
+        return (logprobs.exp() * (logprobs - other.logits.log_softmax(-1))).sum(-1)
 
 
 class Gaussian:
@@ -38,9 +36,6 @@ class Gaussian:
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std, self.std = mean, log_std, log_std.exp()
-
-    def sample(self, generator: Generator) -> Tensor:
-        return torch.addcmul(self.mean, self.std, normal_like(self.mean, generator))
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return _normal_log_density((actions - self.mean) / self.std, self.log_std).sum(-1)

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import torch
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
@@ -70,17 +69,16 @@ class OnPolicyLoop(Loop):
     def advance(self) -> None:
         algorithm = self.algorithm
         algorithm.progress = self.step / self.config.steps
-        with torch.inference_mode():
-            if algorithm.horizon is None:
-                steps = list(self.envs.episodes(algorithm.act, self.new_seeds()))
-            else:
-                steps = [self.envs.step(algorithm.act) for _ in range(algorithm.horizon)]
+        if algorithm.horizon is None:
+            steps = list(self.envs.episodes(algorithm.act, self.new_seeds()))
+        else:
+            steps = [self.envs.step(algorithm.act) for _ in range(algorithm.horizon)]
         rollout = Batch.of(steps, algorithm.device)
-        if count := int(rollout.real.sum()):
+        if count := sum(np.count_nonzero(step.real) for step in steps):
             self.observe_rewards(rollout)
             self.learn(rollout)
             self.observe_states(rollout)  # only now, so that the update saw what the policy had seen
-            self.step += count
+            self.step += int(count)
 
 
 class OffPolicyLoop(Loop):
@@ -93,8 +91,7 @@ class OffPolicyLoop(Loop):
     def advance(self) -> None:
         algorithm, config, previous = self.algorithm, self.config, self.step
         algorithm.progress = previous / config.steps
-        with torch.inference_mode():
-            step = self.envs.step(algorithm.act if previous >= config.warm_up else self.act_at_random)
+        step = self.envs.step(algorithm.act if previous >= config.warm_up else self.act_at_random)
         self.remember(step)
         self.step = self.replay.added
         algorithm.after_steps(previous, self.step)

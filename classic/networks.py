@@ -4,23 +4,32 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from classic.runtime.matmul import linear, product
+from classic.runtime.matmul import matmul
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+_join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call
 _RELU_SLOPE, _TANH_SLOPE = torch.ops.aten.threshold_backward.default, torch.ops.aten.tanh_backward.default
+
+
+class Layer(NamedTuple):
+    """Views into an MLP's vector of weights."""
+
+    weight: Tensor  # [in, out]
+    transposed: Tensor
+    bias: Tensor
 
 
 class MLP(nn.Module):
     """With `output_gain`, weights start orthogonal, as on-policy methods like. Otherwise as in torch.
 
-    Its backward pass is written out, for speed, so `layers` only holds the weights. For another architecture,
-    use any `nn.Module` with autograd: the optimiser and the losses do not mind.
+    For speed it is one parameter and one autograd node, with the backward pass written out. For another
+    architecture, use any `nn.Module`: the optimiser and the losses do not mind.
     """
 
     def __init__(
@@ -28,63 +37,80 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.sizes, self.activation = list(sizes), activation
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
-        # A plain list, since looking a weight up through its modules takes as long as using it.
-        self._weights: list[Tensor] = list(self.parameters())
+        linears: list[Any] = [nn.Linear(*pair).requires_grad_(False) for pair in pairwise(sizes)]
         if output_gain is not None:
-            for weight, bias in zip(self._weights[::2], self._weights[1::2], strict=True):
-                nn.init.orthogonal_(weight, output_gain if bias is self._weights[-1] else math.sqrt(2))
-                nn.init.zeros_(bias)
+            for each in linears:
+                nn.init.orthogonal_(each.weight, output_gain if each is linears[-1] else math.sqrt(2))
+                nn.init.zeros_(each.bias)
+        self.vector = nn.Parameter(_join([part for each in linears for part in (each.weight.T, each.bias)]))
+        self._layers: list[Layer] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Made anew whenever the vector has moved."""
+        if not self._layers or self._layers[0].weight.data_ptr() != self._parameters["vector"].data_ptr():  # type: ignore[union-attr]
+            parts = self.vector.data.split([size for i, o in pairwise(self.sizes) for size in (i * o, o)])
+            matrices = [part.view(shape) for part, shape in zip(parts[::2], pairwise(self.sizes), strict=True)]
+            self._layers = [Layer(each, each.T, bias) for each, bias in zip(matrices, parts[1::2], strict=True)]
+            self._arrays = []
+        return self._layers
 
     def forward(self, inputs: Tensor, *, fixed: bool = False) -> Tensor:
         """[N, in] → [N, out]. With `fixed`, gradients reach the inputs but are not worked out for the weights."""
         if torch.is_grad_enabled():
-            return _Backpropagation.apply(inputs, self, *(() if fixed else self._weights))
+            return _Backpropagation.apply(inputs, None if fixed else self.vector, self)
         return self.activations(inputs)[-1]
 
     __call__ = forward  # there are no hooks to run
 
+    def infer(self, inputs: np.ndarray) -> np.ndarray:
+        """`forward` for acting. On a few rows, NumPy takes a third of torch's time."""
+        layers = self.layers
+        if not layers[0].weight.is_cpu or inputs.shape[0] * max(self.sizes) ** 2 > 2**19:
+            with torch.no_grad():
+                return self.forward(torch.as_tensor(inputs, device=layers[0].weight.device)).cpu().numpy()
+        self._arrays = self._arrays or [(weight.numpy(), bias.numpy()) for weight, _, bias in layers]
+        *hidden, (last_weight, last_bias) = self._arrays
+        for weight, bias in hidden:
+            inputs = inputs.dot(weight) + bias
+            inputs = np.maximum(inputs, 0) if self.activation == "relu" else np.tanh(inputs)
+        return inputs.dot(last_weight) + last_bias
+
     def activations(self, inputs: Tensor) -> list[Tensor]:
         """Each layer's input, and then the output."""
-        weights, values = self._weights, [inputs]
-        for at in range(0, len(weights) - 2, 2):
-            hidden = product(values[-1], weights[at], weights[at + 1])
-            values.append(hidden.relu_() if self.activation == "relu" else _tanh_(hidden))
-        return [*values, product(values[-1], weights[-2], weights[-1])]
-
-    def gradients(self, activations: list[Tensor], grad: Tensor, for_inputs: bool, for_weights: bool) -> list[Any]:
-        """The gradient for the inputs, and then for each weight and bias, from that for the output."""
-        found: list[Any] = []
-        for layer in reversed(range(len(activations))):
-            inputs = activations[layer]
-            if for_weights:
-                # The first layer is narrow, and a narrow product is quicker with its long side last.
-                found += grad.sum(0), linear(grad.t(), inputs.t()) if layer else inputs.t().mm(grad).t()
-            if layer or for_inputs:
-                grad = linear(grad, self._weights[2 * layer].detach().t())
-            if layer:
-                grad = _RELU_SLOPE(grad, inputs, 0) if self.activation == "relu" else _TANH_SLOPE(grad, inputs)
-        return [grad if for_inputs else None, *reversed(found)]
+        *hidden, last = self.layers
+        activate, values = torch.relu_ if self.activation == "relu" else _tanh_, [inputs]
+        for weight, _, bias in hidden:
+            values.append(activate(matmul(values[-1], weight, bias)))
+        return [*values, matmul(values[-1], last.weight, last.bias)]
 
 
 class _Backpropagation(torch.autograd.Function):
-    """A whole MLP as one node of the graph, which halves the cost of a gradient step.
+    """The backward pass can itself be differentiated, in the incoming gradient only.
 
-    Its backward pass can be differentiated in the incoming gradient only. That gives the Gauss-Newton
-    part of a Hessian, which for a KL at its minimum is all of it: the Fisher matrix.
+    That gives the Gauss-Newton part of a Hessian, which for a KL at its minimum is all of it: the Fisher matrix.
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, network: MLP, *weights: Tensor) -> Tensor:
-        *ctx.activations, output = network.activations(inputs.detach())
-        ctx.network, ctx.for_weights = network, bool(weights)
+    def forward(ctx: Any, inputs: Tensor, vector: Tensor | None, network: MLP) -> Tensor:
+        ctx.network = network
+        *ctx.activations, output = network.activations(inputs.detach() if inputs.requires_grad else inputs)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[0], ctx.for_weights
-        for_inputs, *for_weights = ctx.network.gradients(ctx.activations, grad, *wanted)
-        return for_inputs, None, *for_weights
+        (for_inputs, for_weights, _), layers = ctx.needs_input_grad, ctx.network.layers
+        parts: list[Tensor] = []
+        for index in reversed(range(len(layers))):
+            inputs = ctx.activations[index]
+            if for_weights:
+                parts[:0] = matmul(inputs.t(), grad), grad.sum(0)
+            if index or for_inputs:
+                grad = matmul(grad, layers[index].transposed)
+            if index:
+                grad = _RELU_SLOPE(grad, inputs, 0) if ctx.network.activation == "relu" else _TANH_SLOPE(grad, inputs)
+        return grad if for_inputs else None, _join(parts) if for_weights else None, None
 
 
 def _tanh_(values: Tensor) -> Tensor:
@@ -108,4 +134,4 @@ def flatten_weights(*networks: nn.Module) -> Tensor:
 
 
 def flat_gradient(loss: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
-    return torch._utils._flatten_dense_tensors(torch.autograd.grad(loss, weights, **options))
+    return _join(torch.autograd.grad(loss, weights, **options))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 
 from classic.envs.spaces import Observations
 from classic.envs.task import Task
@@ -35,20 +35,19 @@ class Policy(nn.Module):
         features = np.array([self.task.observations.features(observation)], np.float32)
         return self.task.actions.for_env(self.greedy(features))[0]
 
-    def inputs(self, features: np.ndarray | Tensor) -> Tensor:
-        """Features as the networks take them."""
-        inputs = torch.as_tensor(features, device=self.device)
-        return inputs if self.normaliser is None else self.normaliser.forward(inputs)
-
-    @torch.no_grad()
-    def outputs(self, features: np.ndarray) -> Tensor:
+    def outputs(self, features: np.ndarray) -> np.ndarray:
         """Logits, action means or values, whichever the algorithm learned. [E, O] → [E, outputs]."""
-        return self.body(self.inputs(features))
+        return self.body.infer(self.normalised(features))
+
+    def normalised(self, features: np.ndarray) -> np.ndarray:
+        if self.normaliser is None:
+            return features
+        return self.normaliser.forward(torch.as_tensor(features, device=self.device)).numpy(force=True)
 
     def greedy(self, features: np.ndarray) -> np.ndarray:
         if self.rule == "uniform":
             return self.task.actions.uniform(len(features), self.random)
-        outputs = self.outputs(features).cpu().numpy()
+        outputs = self.outputs(features)
         if self.rule == "argmax":
             return outputs.argmax(1)
         return outputs if self.rule == "mean" else np.tanh(outputs[:, : self.task.actions.size])

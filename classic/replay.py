@@ -42,7 +42,7 @@ class Replay:
                 self.added += 1
 
     def sample(self, count: int, random: np.random.Generator) -> Batch:
-        return self._batch(self.rows.take(random.integers(len(self), size=count), 0))
+        return self._batch(self.rows.take((random.random(count) * len(self)).astype(int), 0))
 
     def everything(self) -> Batch:
         return self._batch(self.rows[: len(self)])

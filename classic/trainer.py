@@ -18,6 +18,7 @@ from classic.envs.task import DEFAULT_TIME_LIMIT, Task
 from classic.envs.vector import Envs
 from classic.evaluation import play, report
 from classic.loops import OffPolicyLoop, OnPolicyLoop
+from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import UserError, first_line
 from classic.runtime.loop import Outcome, Trainer
 from classic.runtime.seeding import seeded
@@ -110,6 +111,7 @@ def tuned_for_small_networks(config: Config) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(config.threads or (threads if max(config.hidden, default=0) >= 256 else 1))
     torch.set_flush_denormal(True)
+    keep_freed_memory()
     try:
         yield
     finally:

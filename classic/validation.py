@@ -109,6 +109,6 @@ def value_error(run: str, config: Any) -> float:
     epsilon = {"td": 1.0, "q-learning": 0.0}.get(config.algorithm, getattr(config, "final_epsilon", 0.0))
     with learned.task.make() as env:
         exact = exact_action_values(env, config.gamma, epsilon)
-    ours = learned.outputs(np.eye(len(exact), dtype=np.float32)).numpy()
+    ours = learned.outputs(np.eye(len(exact), dtype=np.float32))
     ours, exact = ((1 - epsilon) * each.max(1) + epsilon * each.mean(1) for each in (ours, exact))
     return float(np.abs(ours - exact)[exact != 0].max())  # holes and the goal are never acted from

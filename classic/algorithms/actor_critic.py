@@ -4,6 +4,7 @@ With a V critic, the actor follows δ ∇ log π, where δ is the TD error. With
 it follows Q(x, a) ∇ log π, which has no baseline and is far noisier.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -30,8 +31,8 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
         self.next_actions = NextActions()
         self.set_policy(self.actor.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.next_actions.keep(self.actor(observations).sample(self.generator))
+    def act(self, features: np.ndarray) -> np.ndarray:
+        return self.next_actions.keep(super().act(features))
 
     def value(self, observations: Tensor, actions: Tensor) -> Tensor:
         if self.config.critic == "q":
@@ -45,8 +46,8 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
         with torch.no_grad():
             next_actions = actions  # a V critic does not look at them
             if config.critic == "q":
-                next_actions = self.actor(next_observations).sample(self.generator)
-                self.next_actions.promise(batch, next_actions)
+                outputs = self.actor.body(next_observations).numpy(force=True)
+                next_actions = self.next_actions.promise(batch, self.actor.explore(outputs, self.random))
             targets = td_target(rewards, self.value(next_observations, next_actions), terminated, config.gamma)
         values = self.value(observations, actions)
         critic_loss = value_loss(values, targets).mean()

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from classic.batch import Batch
 from classic.config import Config
@@ -42,9 +41,9 @@ class Algorithm(ABC, Generic[ConfigT]):
     def build(self) -> None:
         """Make the networks and optimisers, and call `set_policy`."""
 
-    def explore(self, observations: Tensor) -> Tensor:
+    def act(self, features: np.ndarray) -> np.ndarray:
         """The actions to take in training: unless overridden, a sample from `actor`. [E, O] → [E] or [E, A]."""
-        return self.actor(observations).sample(self.generator)
+        return self.actor.explore(self.policy.outputs(features), self.random)
 
     @abstractmethod
     def update(self, batch: Batch) -> Figures:
@@ -56,9 +55,6 @@ class Algorithm(ABC, Generic[ConfigT]):
     def set_policy(self, body: MLP, rule: Rule | None = None) -> None:
         rule = rule or ("mean" if self.task.actions.continuous else "argmax")
         self.policy = Policy(self.task, body, rule, normalise=self.config.normalise_observations)
-
-    def act(self, features: np.ndarray) -> np.ndarray:
-        return self.explore(self.policy.inputs(features)).cpu().numpy()
 
     def annealed(self, lr: float) -> float:
         return lr * max(1 - self.progress, 0.0) if self.config.anneal_lr else lr

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,6 @@ from classic.actors import Critics
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
 from classic.core.returns import td_target
-from classic.distributions import normal_like
 from classic.networks import MLP, flatten_weights, frozen_copy
 from classic.optimiser import Adam
 
@@ -27,9 +27,9 @@ class DDPG(Algorithm[Any]):
         self.critics = Critics(self.critic_count, task, config.hidden, self.device, config.max_grad_norm)
         self.set_policy(self.actor, "tanh")
 
-    def explore(self, observations: Tensor) -> Tensor:
-        actions = self.actor(observations).tanh()
-        return actions.add_(normal_like(actions, self.generator), alpha=self.config.noise).clamp_(-1, 1)
+    def act(self, features: np.ndarray) -> np.ndarray:
+        actions = self.policy.greedy(features)
+        return (actions + self.config.noise * self.random.standard_normal(actions.shape, np.float32)).clip(-1, 1)
 
     def target_actions(self, next_observations: Tensor) -> Tensor:
         return self.target_actor(next_observations).tanh()

@@ -1,5 +1,6 @@
 """DQN (Mnih et al. 2015): Q-learning from replay, with targets from a copy that changes only now and then."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,8 @@ class DQN(Algorithm[DQNConfig]):
         self.optimiser = Adam(self.online, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.online)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return epsilon_greedy(self.online(observations), self.config.epsilon(self.progress), self.random)
+    def act(self, features: np.ndarray) -> np.ndarray:
+        return epsilon_greedy(self.policy.outputs(features), self.config.epsilon(self.progress), self.random)
 
     def after_steps(self, previous: int, step: int) -> None:
         if times_passed(self.config.sync_every, previous, step):

@@ -4,7 +4,7 @@ The maximum of noisy estimates is too high on average. Double Q-learning (van Ha
 bias: each transition trains one of two estimates, which picks a′, while the other values it.
 """
 
-from torch import Tensor
+import numpy as np
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.algorithms.shared import epsilon_greedy
@@ -24,10 +24,10 @@ class QLearning(Algorithm[QLearningConfig]):
             self.second = approximator(self.config, self.task, self.task.actions.size, self.device)
         self.set_policy(self.first.body)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        values = self.first.forward(observations)
+    def act(self, features: np.ndarray) -> np.ndarray:
+        values = self.policy.outputs(features)
         if self.config.double:
-            values = values + self.second.forward(observations)
+            values = values + self.second.body.infer(self.policy.normalised(features))
         return epsilon_greedy(values, self.config.epsilon(self.progress), self.random)
 
     def update(self, batch: Batch) -> Figures:

@@ -1,6 +1,6 @@
 """SARSA (Rummery and Niranjan 1994): the target is r + γ Q(x′, a′), with a′ the action taken next."""
 
-from torch import Tensor
+import numpy as np
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.algorithms.shared import NextActions, epsilon_greedy
@@ -18,17 +18,16 @@ class Sarsa(Algorithm[SarsaConfig]):
         self.next_actions = NextActions()
         self.set_policy(self.values.body)
 
-    def choose(self, values: Tensor) -> Tensor:
+    def choose(self, values: np.ndarray) -> np.ndarray:
         return epsilon_greedy(values, self.config.epsilon(self.progress), self.random)
 
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.next_actions.keep(self.choose(self.values.forward(observations)))
+    def act(self, features: np.ndarray) -> np.ndarray:
+        return self.next_actions.keep(self.choose(self.policy.outputs(features)))
 
     def update(self, batch: Batch) -> Figures:
         observations, actions, rewards, next_observations, terminated = batch.experience()
         next_values = self.values.forward(next_observations)
-        next_actions = self.choose(next_values)
-        self.next_actions.promise(batch, next_actions)
+        next_actions = self.next_actions.promise(batch, self.choose(next_values.numpy(force=True)))
         taken = next_values.gather(1, next_actions[:, None])[:, 0]
         targets = td_target(rewards, taken, terminated, self.config.gamma)
         return self.values.fit(observations, actions, targets, self.annealed(self.values.lr))

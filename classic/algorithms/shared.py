@@ -43,7 +43,7 @@ def minibatches(tensors: list[Tensor], size: int, random: np.random.Generator) -
     return zip(*(each.index_select(0, order).tensor_split(count) for each in tensors), strict=True)
 
 
-def epsilon_greedy(values: Tensor, epsilon: float, random: np.random.Generator) -> Tensor:
+def epsilon_greedy(values: np.ndarray, epsilon: float, random: np.random.Generator) -> np.ndarray:
     """The best action, or with chance ε any action. [E, A] → [E]."""
     actions = values.argmax(1)
     for row, draw in enumerate(random.random(len(actions)).tolist()):
@@ -56,16 +56,17 @@ class NextActions:
     """Holds SARSA to its word: the action that a target used is the one taken next."""
 
     def __init__(self) -> None:
-        self.promised: tuple[Tensor, Tensor] | None = None
+        self.promised: tuple[np.ndarray, np.ndarray] | None = None
 
-    def promise(self, rollout: Batch, actions: Tensor) -> None:
-        """`actions` are for the real transitions of a one-step rollout."""
-        promised = rollout.actions[0].index_put((rollout.real[0],), actions)
-        self.promised = promised, rollout.real[0] & ~rollout.ended[0]
+    def promise(self, rollout: Batch, actions: np.ndarray) -> Tensor:
+        """Keep the next actions for the real transitions of a one-step rollout, and return them as a tensor."""
+        ended, real = rollout.ended.numpy(force=True)[0], rollout.real.numpy(force=True)[0]
+        self.promised = real & ~ended, actions[~ended[real]]
+        return torch.as_tensor(actions, device=rollout.real.device)
 
-    def keep(self, fresh: Tensor) -> Tensor:
+    def keep(self, fresh: np.ndarray) -> np.ndarray:
         """The promised actions, and `fresh` ones where a new episode has begun."""
-        if self.promised is None:
-            return fresh
-        actions, holds = self.promised
-        return torch.where(holds.view(-1, *[1] * (fresh.dim() - 1)), actions, fresh)
+        if self.promised is not None:
+            rows, actions = self.promised
+            fresh[rows] = actions
+        return fresh

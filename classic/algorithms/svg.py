@@ -6,7 +6,6 @@ The critic's target is r + γ Q(x′, a′) with a′ sampled. The entropy bonus
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from classic.actors import Critics, SquashedActor
 from classic.algorithms.base import Algorithm, Figures
@@ -25,9 +24,6 @@ class SVG(Algorithm[Any]):
         self.optimiser = Adam(self.actor, max_grad_norm=config.max_grad_norm)
         self.critics = Critics(self.critic_count, self.task, config.hidden, self.device, config.max_grad_norm)
         self.set_policy(self.actor.body, "tanh")
-
-    def explore(self, observations: Tensor) -> Tensor:
-        return self.actor.sample(observations, self.generator)[0]
 
     def update(self, batch: Batch) -> Figures:
         return self.improve(batch, self.config.entropy_coef, target_bonus=0.0)

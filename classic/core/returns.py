@@ -11,12 +11,12 @@ from torch import Tensor
 def discounted_returns(rewards: Tensor, ended: Tensor, gamma: float) -> Tensor:
     """Gₜ = Σₗ γˡ rₜ₊ₗ, up to the end of each episode. Tensors are [T, ...]."""
     returns = rewards.clone()
-    discounts = torch.full_like(rewards, gamma).masked_fill_(ended, 0.0)
+    discounts = torch.full_like(rewards, gamma).masked_fill_(ended, 0.0)[:-1]
     # Each round doubles how far every sum reaches, so T steps take log₂ T tensor operations.
     reach = 1
     while reach < len(returns):
-        returns[:-reach] += discounts[:-reach] * returns[reach:]
-        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        returns[:-reach].add_(discounts * returns[reach:])
+        discounts = discounts[:-reach] * discounts[reach:]
         reach *= 2
     return returns
 

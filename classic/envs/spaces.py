@@ -93,7 +93,7 @@ class Actions:
         if self.continuous:
             actions = np.minimum(np.maximum(self._centre + self._half_width * choices, self._low), self._high)
         elif isinstance(space, spaces.Discrete):
-            return choices + space.start
+            return choices + space.start if space.start else choices
         else:
             actions = np.stack(np.unravel_index(choices, self._counts), -1) + np.ravel(getattr(space, "start", 0))
         return actions.astype(space.dtype, copy=False).reshape(len(choices), *space.shape)

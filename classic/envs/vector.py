@@ -58,11 +58,11 @@ class Envs:
         else:
             next_observations, rewards, terminated, ended = self._step_copies(actions, restart)
         step = Step(observations, actions, rewards, next_observations, terminated, ended, real)
-        if not math.isfinite(next_observations.sum() + rewards.sum()):
+        if not math.isfinite(np.add.reduce(next_observations, None) + np.add.reduce(rewards)):
             self._refuse(step)
 
         self._returns += rewards
-        if ended.any():
+        if np.count_nonzero(ended):
             self.finished_returns += self._returns[ended].tolist()
             self._returns[ended] = 0
         if not restart:

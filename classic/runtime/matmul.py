@@ -34,6 +34,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return functional.linear(inputs, weight, bias)
 
 
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right + bias for matrices, with next to no overhead on small ones."""
+    if right.numel() >= _FEWEST_WEIGHTS and left.shape[0] * right.numel() >= _FEWEST_MULTIPLICATIONS:
+        return linear(left, right.t(), bias)
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """A linear map for many calls without gradients, its weight laid out once for the processor."""
     if _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32:

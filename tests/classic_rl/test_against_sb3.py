@@ -27,6 +27,11 @@ def weights(*modules):
     return [weight for module in modules for weight in module.parameters()]
 
 
+def views(*networks):
+    """Our MLPs' weights, in the order and the shapes of torch's own layers."""
+    return [part for network in networks for layer in network.layers for part in (layer.transposed, layer.bias)]
+
+
 @torch.no_grad()
 def copy_into(ours, theirs):
     for mine, other in zip(ours, theirs, strict=True):
@@ -55,7 +60,8 @@ def test_ppo(env):
         policy.value_net,
     )
     their_weights = ([policy.log_std] if env == "Pendulum-v1" else []) + weights(*networks)
-    copy_into(ours.optimiser.weights, their_weights)
+    our_weights = ([ours.actor.log_std] if env == "Pendulum-v1" else []) + views(ours.actor.body, ours.critic)
+    copy_into(our_weights, their_weights)
 
     rollout = rollout_of(env, 64, ours.act)
     starts = np.ones(2)
@@ -69,7 +75,7 @@ def test_ppo(env):
     ours.update(rollout)
 
     assert theirs.logger.name_to_value["train/clip_fraction"] > 0
-    assert_close(ours.optimiser.weights, their_weights, atol=2e-5, rtol=0)
+    assert_close(our_weights, their_weights, atol=2e-5, rtol=0)
 
 
 def test_sac(monkeypatch):
@@ -94,7 +100,7 @@ def test_sac(monkeypatch):
             theirs.log_ent_coef[0],
         ]
 
-    our_weights = weights(ours.actor, ours.critics.trained, ours.critics.targets, ours.log_alpha)
+    our_weights = [*views(ours.actor.body, *ours.critics.trained, *ours.critics.targets), *ours.log_alpha]
     copy_into(our_weights, their_weights())
     batch = Batch(*(each.flatten(0, 1) for each in rollout_of("Pendulum-v1", 32, ours.act)))
     batch = batch._replace(terminated=torch.arange(64) % 5 == 0)

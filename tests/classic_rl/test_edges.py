@@ -128,12 +128,7 @@ def test_the_squashed_log_prob_stays_exact_where_tanh_rounds_to_one():
 
 def test_distributions_equal_torchs():
     torch.manual_seed(0)
-    first, second, spreads, generator = (
-        torch.randn(5, 3),
-        torch.randn(5, 3),
-        torch.randn(2, 3),
-        torch.Generator(),
-    )
+    first, second, spreads = torch.randn(5, 3), torch.randn(5, 3), torch.randn(2, 3)
     known = torch.distributions
 
     def normal(mean, log_std):
@@ -149,18 +144,28 @@ def test_distributions_equal_torchs():
             [normal(first, spreads[0]), normal(second, spreads[1])],
         ),
     ):
-        actions = ours[0].sample(generator)
+        actions = theirs[0].sample()
         assert_close(ours[0].log_prob(actions), theirs[0].log_prob(actions))
         assert_close(ours[0].entropy(), theirs[0].entropy())
         assert_close(ours[0].kl(ours[1]), known.kl_divergence(*theirs))
 
 
 def test_sampling_has_the_right_frequencies():
-    chances = torch.tensor([0.1, 0.2, 0.7]).expand(20_000, 3)
-    sampled = Categorical(chances.log()).sample(torch.Generator().manual_seed(0))
-    assert (sampled.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
-    explored = epsilon_greedy(chances, 0.3, np.random.default_rng(0))
-    assert (explored.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.1, 0.8], abs=0.01)
+    chances, random = np.tile([0.1, 0.2, 0.7], (20_000, 1)), np.random.default_rng(0)
+    sampled = trainer_for("ppo").algorithm.actor.explore(np.log(chances), random)
+    assert np.bincount(sampled) / 20_000 == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
+    assert np.bincount(epsilon_greedy(chances, 0.3, random)) / 20_000 == pytest.approx([0.1, 0.1, 0.8], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_continuous_actions_are_drawn_from_the_distribution_that_is_trained(name):
+    algorithm, features = trainer_for(name, "Pendulum-v1").algorithm, np.ones((20_000, 3), np.float32)
+    inputs, actions = torch.from_numpy(features), algorithm.act(features)
+    if name == "ppo":
+        expected = algorithm.actor(inputs).mean.mean(), algorithm.actor(inputs).std
+    else:
+        expected = torch.std_mean(algorithm.actor.sample(inputs, algorithm.generator)[0])[::-1]
+    assert [actions.mean(), actions.std()] == pytest.approx([each.item() for each in expected], abs=0.02)
 
 
 def test_adam_equals_torchs():
@@ -226,7 +231,7 @@ def test_a_trpo_step_is_within_the_limit_or_is_not_taken(env, search_fails, monk
     algorithm = trainer_for("trpo", env, max_kl=0.01).algorithm
     torch.manual_seed(0)
     observations, old = torch.randn(200, algorithm.task.observations.size), frozen_copy(algorithm.actor)
-    actions = old(observations).sample(algorithm.generator)
+    actions = torch.from_numpy(algorithm.act(observations.numpy()))
     algorithm.improve_actor(observations, actions, actions.view(200) * observations[:, 0])
     if search_fails:
         assert_close(algorithm.actor.state_dict(), old.state_dict(), atol=0, rtol=0)
@@ -248,7 +253,6 @@ def test_a_factorys_own_time_limit_is_kept():
 def test_the_mlp_has_autograds_gradients_and_fisher_products(activation, width):
     torch.manual_seed(0)
     ours, inputs = MLP([5, width, width, 3], activation), torch.randn(80, 5, requires_grad=True)
-    first, second, last = ours.layers
     weights, function = list(ours.parameters()), getattr(torch, activation)
     vector = torch.randn(sum(each.numel() for each in weights)) / width
 
@@ -257,7 +261,13 @@ def test_the_mlp_has_autograds_gradients_and_fisher_products(activation, width):
         kl = Categorical(network(inputs).detach()).kl(Categorical(network(inputs))).mean()
         return gradients, flat_gradient(flat_gradient(kl, weights, create_graph=True) @ vector, weights)
 
-    assert_close(derivatives(ours), derivatives(lambda x: last(function(second(function(first(x)))))))
+    def plain(values):
+        parts = ours.vector.split([5 * width, width, width * width, width, width * 3, 3])
+        values = function(values @ parts[0].view(5, -1) + parts[1])
+        return function(values @ parts[2].view(width, -1) + parts[3]) @ parts[4].view(width, -1) + parts[5]
+
+    assert_close(derivatives(ours), derivatives(plain))
+    assert_close(ours.infer(inputs[:2].numpy(force=True)), plain(inputs[:2]).numpy(force=True))
     assert_close(*(torch.autograd.grad(ours(inputs, fixed=fixed).sum(), inputs) for fixed in (True, False)))
 
 

@@ -131,5 +131,5 @@ def test_sarsa_takes_the_action_that_its_target_used():
     promised = []
     for _ in range(50):
         loop.advance()
-        promised.append(loop.algorithm.next_actions.promised[0].item())
+        promised.append(loop.algorithm.next_actions.promised[1].item())
     assert [each.actions.item() for each in taken[1:]] == promised[:-1]
