@@ -37,7 +37,7 @@ def main(options: Options) -> None:
         return shared | {"out": f"{options.out}/{name}"}
 
     sft = rlhf.sft(rlhf.SFTConfig(**stage("sft"), model=options.model, batch_size=32))
-    reward = rlhf.reward(rlhf.RewardConfig(**stage("reward"), model=str(sft.path), batch_size=16))
+    reward = rlhf.reward(rlhf.RewardConfig(**stage("reward"), model=str(sft.path), batch_size=16, lr=3e-4))
     online: dict[str, Any] = {
         "model": sft.path,
         "reward": [str(reward.path)],

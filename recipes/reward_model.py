@@ -14,6 +14,7 @@ DEFAULTS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",
     "data": str(Path(__file__).resolve().parents[1] / "data" / "reviews"),
     "batch_size": 16,
+    "lr": 3e-4,
 }
 
 if __name__ == "__main__":

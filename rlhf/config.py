@@ -245,8 +245,10 @@ class DPOConfig(OfflineConfig):
 class RewardConfig(OfflineConfig):
     """Train a reward model on preference pairs."""
 
-    default_lrs = (3e-4, 2e-5)
+    default_lrs = (1e-4, 1e-5)
     batch_size: PositiveCount = 8
+    probe_rows: Count = 1000
+    """A decoder's new head is first fitted to this many pairs, with the model frozen. 0 starts it at zero."""
     margin: Amount = 0.0
     """How far ahead the chosen reply should be, for rows with no `margin` column."""
     centring_coef: Amount = 0.01

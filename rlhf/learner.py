@@ -10,11 +10,12 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import Diverged, UserError
 from classic.runtime.ranks import Ranks
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig, TrainConfig
-from rlhf.model.hardware import choose_dtype, keep_freed_memory
+from rlhf.model.hardware import choose_dtype
 
 T = TypeVar("T")
 

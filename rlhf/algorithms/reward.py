@@ -10,12 +10,15 @@ from torch import Tensor
 
 from classic.core.preference import bradley_terry, centring
 from classic.runtime.errors import UserError
+from classic.runtime.loop import Outcome
+from classic.runtime.terminal import say
 from rlhf.algorithms.base import Inputs
 from rlhf.algorithms.offline import OfflineTrainer, load_data
 from rlhf.config import RewardConfig
 from rlhf.data.columns import brief
 from rlhf.data.example import Example
-from rlhf.group import Continuation, Unit
+from rlhf.data.order import shuffled_rows
+from rlhf.group import Continuation, Tokens, Unit
 from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.scorer import Scorer
@@ -35,14 +38,58 @@ class RewardModel(OfflineTrainer):
         self.scorer = Scorer.trainable(inputs.get("model", config.model), codec, config, cluster.device, cluster.dtype)
         super().__init__(config, cluster, data, codec, self.scorer.network)
 
+    def losses(self, examples: Sequence[Example], chosen: Tensor, rejected: Tensor) -> Tensor:
+        margins = chosen.new_tensor([_margin(each, self.config.margin) for each in examples])
+        return bradley_terry(chosen, rejected, margins) + self.config.centring_coef * centring(chosen, rejected)
+
     def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
-        chosen, rejected = self.scorer.logits([text.prompt for pair in units for text in pair]).view(-1, 2).T
-        margins = torch.tensor([_margin(each, self.config.margin) for each in examples], device=chosen.device)
-        loss = bradley_terry(chosen, rejected, margins) + self.config.centring_coef * centring(chosen, rejected)
-        return {"loss": loss, "chosen": chosen, "rejected": rejected}
+        chosen, rejected = self.scorer.logits(_texts(units)).view(-1, 2).T
+        return {"loss": self.losses(examples, chosen, rejected), "chosen": chosen, "rejected": rejected}
+
+    def advance(self) -> Outcome:
+        if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:
+            self.fit_head()
+        return super().advance()
+
+    def fit_head(self) -> None:
+        """Solve for the head on the untouched model's features, before anything else moves (Kumar et al. 2022).
+
+        A few hundred small steps from zero would leave it far from fitted, and small data sets have no more.
+        """
+        rows = shuffled_rows(
+            len(self.data.train), self.config.seed, 0, min(self.config.probe_rows, len(self.data.train))
+        )
+        examples = sorted((self.data.train[row] for row in rows), key=Example.prompt_key)
+        say(f"Fitting the score head on {len(examples):,} pairs first.")
+        units = [both_texts(self.codec, example) for example in examples]
+        with torch.no_grad():
+            mine = [
+                self.scorer.features(_texts([units[index] for index in batch])).cpu().numpy()
+                for batch in self.my_batches(units)
+            ]
+        features = torch.cat([torch.from_numpy(part) for share in self.cluster.gather(mine) for part in share])
+        chosen, rejected = features.double().unflatten(0, (-1, 2)).unbind(1)
+
+        # A Gaussian prior under which a pair's scores differ by about 1, so that there is no strength to tune.
+        precision = (chosen - rejected).square().sum(1).mean()
+        weight = torch.zeros_like(chosen[0], requires_grad=True)
+        solver = torch.optim.LBFGS([weight], max_iter=300, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            total = self.losses(examples, chosen @ weight, rejected @ weight).sum() + precision * weight @ weight / 2
+            total.backward()
+            return total.detach()
+
+        solver.step(objective)
+        self.network.model.score.weight.data.copy_(weight.detach())
 
     def export(self, folder: Path) -> None:
         self.scorer.export(folder)
+
+
+def _texts(units: Sequence[Unit]) -> list[Tokens]:
+    return [text.prompt for pair in units for text in pair]
 
 
 def _margin(example: Example, default: float) -> float:

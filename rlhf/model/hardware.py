@@ -3,9 +3,7 @@
 They rest on total memory, never on what is free, so that a run repeats exactly.
 """
 
-import ctypes
 import os
-import platform
 from collections.abc import Sequence
 
 import psutil
@@ -23,16 +21,6 @@ def choose_dtype(requested: str, device: torch.device) -> torch.dtype:
         return getattr(torch, requested)
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' pages. Returning them and faulting them in again costs a third of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, largest_fast_bin = -1, -4, 1
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
-        mallopt(largest_fast_bin, 0)  # small blocks kept aside would stop large free ones from joining up
 
 
 def spare_bytes(networks: Sequence[Network]) -> int:

@@ -19,8 +19,9 @@ from rlhf.model.training import export_model, make_trainable, prepare, storage_d
 
 class Scorer:
     def __init__(self, model: PreTrainedModel, codec: Codec, device: torch.device, dtype: torch.dtype) -> None:
-        self.codec = codec
-        if not hasattr(model, "score"):  # an encoder's head runs inside it, so all of it stays in fp32
+        self.codec, self.is_decoder, self.has_new_head = codec, hasattr(model, "score"), False
+        self._pad = model.config.get_text_config().pad_token_id
+        if not self.is_decoder:  # an encoder's head runs inside it, so all of it stays in fp32
             model, dtype = model.float(), torch.float32
         self.network = prepare(model, device, dtype, Network.states)
         for layer in _head_layers(model):
@@ -54,22 +55,23 @@ class Scorer:
         for layer in layers:
             layer.requires_grad_(True)
         if not keeps_head:
+            scorer.has_new_head = True
             for weight in layers[-1].parameters():
                 nn.init.zeros_(weight)
         return scorer
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """→ [B, labels] in fp32."""
-        network, model = self.network, self.network.model
-        pad = model.config.get_text_config().pad_token_id
-        if not hasattr(model, "score"):  # an encoder, which pools in its own way
-            tokens, mask = network.pad(sequences, pad or 0)
-            with network.autocast():
-                return model(input_ids=tokens, attention_mask=mask).logits.float()
-        # A decoder is read at its last token that is not the pad, as stock transformers reads it.
-        ends = [next((end for end in range(len(each), 1, -1) if each[end - 1] != pad), 1) for each in sequences]
-        states = network.states([Continuation.after(each[:end]) for each, end in zip(sequences, ends, strict=True)])
-        return model.score(states.float())
+        if self.is_decoder:
+            return self.network.model.score(self.features(sequences))
+        tokens, mask = self.network.pad(sequences, self._pad or 0)  # an encoder pools in its own way
+        return self.network.model(input_ids=tokens, attention_mask=mask).logits
+
+    def features(self, sequences: Sequence[Tokens]) -> Tensor:
+        """A decoder's state at its last token that is not the pad, where stock transformers reads it. → [B, H]."""
+        ends = [next((end for end in range(len(each), 1, -1) if each[end - 1] != self._pad), 1) for each in sequences]
+        texts = [Continuation.after(each[:end]) for each, end in zip(sequences, ends, strict=True)]
+        return self.network.states(texts).float()
 
     def values(self, continuations: Sequence[Continuation]) -> Tensor:
         """As a critic: the score of all that comes before each token. → [N]."""

@@ -49,7 +49,7 @@ class ModelReward(Reward):
         """Whether it is a decoder that can be run on the policy's own token ids."""
         model, theirs = self.scorer.network.model, policy.network
         return (
-            hasattr(model, "score")
+            self.scorer.is_decoder
             and self.codec.tokenizer.get_vocab() == policy.codec.tokenizer.get_vocab()
             and model.get_input_embeddings().num_embeddings >= theirs.head.projection.out_features
             and self.scorer.network.context_length >= theirs.context_length

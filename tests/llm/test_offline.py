@@ -76,7 +76,9 @@ def assert_same_step(ours, model, loss):
 def test_the_reward_loss_equals_trls():
     rows = as_chats([row | {"margin": index / 4} for index, row in enumerate(pairs(6))])
     folder = save_model("model", tiny_model())
-    ours = trainer_of(RewardModel, rlhf.RewardConfig(model=folder, centring_coef=0.1, **WHOLE), {"data": rows})
+    ours = trainer_of(
+        RewardModel, rlhf.RewardConfig(model=folder, centring_coef=0.1, probe_rows=0, **WHOLE), {"data": rows}
+    )
     assert_same_step(ours, *trl_step("Reward", folder, rows, center_rewards_coefficient=0.1))
 
 
@@ -288,3 +290,8 @@ def test_computing_in_bfloat16_rounds_no_saved_weight():
     folder = save_model("model", tiny_model())
     exported = run("sft", folder, dtype="bfloat16", lr=0, steps=1).model
     assert_close(*(load_file(f"{each}/model.safetensors") for each in (folder, exported)), atol=0, rtol=0)
+
+
+def test_the_head_is_fitted_before_the_first_step():
+    fitted, plain = (run("reward", lr=0, steps=1, probe_rows=rows).summary["after"]["accuracy"] for rows in (1000, 0))
+    assert plain == 0.5 < 0.8 <= fitted
