@@ -17,9 +17,9 @@ from classic.runtime.errors import UserError
 class Linear(nn.Module):
     """wₐ · features. Its semi-gradient step has a closed form, so it needs no autograd."""
 
-    def __init__(self, features: int, outputs: int, lr: float | None) -> None:
+    def __init__(self, features: int, outputs: int, lr: float) -> None:
         super().__init__()
-        self.lr = 0.2 if lr is None else lr
+        self.lr = lr
         # A one-layer network with its bias left at 0, so that it is saved and reloaded like any other.
         self.body = MLP([features, outputs], "relu", output_gain=0.0).requires_grad_(False)
 
@@ -95,4 +95,5 @@ def approximator(config: OneStepConfig, task: Task, outputs: int, device: torch.
         if config.normalise_observations:
             raise UserError("A table has no use for --normalise-observations. Leave it out.")
         task.observations = Observations(task.observations.space, one_state_a_feature=True)
-    return (Table if kind == "table" else Linear)(task.observations.size, outputs, config.lr).to(device)
+    lr = config.linear_lr if config.lr is None else config.lr
+    return (Table if kind == "table" else Linear)(task.observations.size, outputs, lr).to(device)

@@ -75,10 +75,12 @@ class EpsilonGreedyConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class OneStepConfig(Config):
+    linear_lr: ClassVar[float] = 0.2
+
     approximator: Literal["auto", "table", "linear", "network"] = "auto"
     """auto is a table where observations are discrete, and otherwise a network."""
     lr: Amount | None = None  # type: ignore[assignment]
-    """The step size. Default: 0.2 for a table or for linear features, and 0.001 for a network."""
+    """The step size. Default: 0.2 (td: 0.05) for a table or linear features, and 0.001 for a network."""
     steps: PositiveCount = 300_000
     num_envs: PositiveCount = 4
     eval_every: Count = 0  # the values are the result, and the last ones are the most exact
@@ -89,6 +91,9 @@ class TDConfig(OneStepConfig):
     """TD(0): learn the state values of a given policy."""
 
     algorithm = "td"
+    linear_lr = 0.05  # the policy stands still, so there is more noise to average out than change to follow
+    steps: PositiveCount = 1_000_000
+    num_envs: PositiveCount = 16
     policy: str | None = None
     """The run whose greedy policy is evaluated. Default: uniformly random actions."""
 

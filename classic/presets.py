@@ -7,7 +7,8 @@ from classic.runtime.errors import UserError
 
 # The environment, in any version; the algorithms; their settings.
 PRESETS: list[tuple[str, str, dict[str, Any]]] = [
-    ("Pendulum", "ppo ppo-penalty", {"steps": 150_000, "gamma": 0.95}),
+    ("Pendulum", "ppo ppo-penalty", {"steps": 200_000, "gamma": 0.98, "horizon": 128, "epochs": 10}),
+    ("HalfCheetah", "sac", {"steps": 30_000, "warm_up": 5000, "eval_every": 10_000}),
     (
         "Pendulum",
         "ddpg td3 svg sac",
@@ -17,19 +18,19 @@ PRESETS: list[tuple[str, str, dict[str, Any]]] = [
         "Acrobot",
         "dqn ddqn",
         {
-            "steps": 160_000,
+            "steps": 320_000,
             "num_envs": 16,
             "lr": 1e-3,
             "gamma": 0.98,
             "replay_size": 100_000,
             "sync_every": 256,
-            "eval_every": 5000,
+            "eval_every": 10_000,
         },
     ),
     (
         "LunarLander",
         "ppo ppo-penalty",
-        {"steps": 400_000, "gamma": 0.997, "horizon": 256, "lr": 1e-3, "entropy_coef": 0.005, "eval_every": 50_000},
+        {"steps": 800_000, "gamma": 0.997, "horizon": 256, "lr": 1e-3, "entropy_coef": 0.005, "eval_every": 50_000},
     ),
 ]
 

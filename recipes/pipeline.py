@@ -36,7 +36,10 @@ def main(options: Options) -> None:
         shared = {key: getattr(options, key) for key in ("data", "seed", "eval_limit", "resume")}
         return shared | {"out": f"{options.out}/{name}"}
 
-    sft = rlhf.sft(rlhf.SFTConfig(**stage("sft"), model=options.model, batch_size=32))
+    # As many rejected replies as chosen ones: SFT teaches the style, and leaves the preference to RL.
+    pairs = enumerate(rlhf.read_data(rlhf.DataConfig(data=options.data)))
+    examples = [{"prompt": row["prompt"], "completion": row["rejected" if n % 2 else "chosen"]} for n, row in pairs]
+    sft = rlhf.sft(rlhf.SFTConfig(**stage("sft"), model=options.model, batch_size=32), data=examples)
     reward = rlhf.reward(rlhf.RewardConfig(**stage("reward"), model=str(sft.path), batch_size=16, lr=3e-4))
     online: dict[str, Any] = {
         "model": sft.path,
@@ -44,7 +47,7 @@ def main(options: Options) -> None:
         "judge": [options.judge],
         "steps": options.steps,
         "kl_coef": options.kl_coef,
-        "lr": 5e-4,
+        "lr": 3e-4,
         "max_new_tokens": 20,
         "eval_temperature": 1.0,  # greedy distilgpt2 repeats itself
     }

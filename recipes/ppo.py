@@ -14,7 +14,7 @@ DEFAULTS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",
     "data": str(Path(__file__).resolve().parents[1] / "data" / "reviews"),
     "steps": 25,
-    "lr": 5e-4,
+    "lr": 3e-4,
     "max_new_tokens": 20,
     "eval_temperature": 1.0,  # greedy distilgpt2 repeats itself
     "unfinished_penalty": 0.0,  # it continues a text, so a reply is not meant to end

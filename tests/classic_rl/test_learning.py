@@ -69,11 +69,13 @@ def test_dynamic_programming_finds_the_known_cost_of_the_cliff():
 
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [("td", {"lr": 0.05}), ("td", {"approximator": "network"}), ("sarsa", {"final_epsilon": 0.5}), ("q-learning", {})],
+    [("td", {}), ("td", {"approximator": "network"}), ("sarsa", {"final_epsilon": 0.5}), ("q-learning", {})],
 )
 def test_values_match_dynamic_programming(algorithm, settings):
     lake = '{"desc": ["SF", "HG"]}'
-    config = classic.configure(algorithm, "FrozenLake-v1", env_kwargs=lake, gamma=0.9, steps=20_000, **settings)
+    config = classic.configure(
+        algorithm, "FrozenLake-v1", env_kwargs=lake, gamma=0.9, steps=20_000, num_envs=4, **settings
+    )
     run = classic.train(config)
     assert value_error(run.path, config) < 0.05
 
