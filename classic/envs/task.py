@@ -50,7 +50,8 @@ class Task:
         flat = isinstance(self.observations.space, gymnasium.spaces.Box)
         if not (self._has_native_vector and flat and count > 1):
             return None
-        envs = gymnasium.make_vec(str(self.env), count, **self.kwargs | {"max_episode_steps": self.time_limit})
+        kwargs: dict[str, Any] = self.kwargs | {"max_episode_steps": self.time_limit}
+        envs = gymnasium.make_vec(str(self.env), count, **kwargs)
         if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
             return envs
         envs.close()

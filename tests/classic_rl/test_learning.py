@@ -38,7 +38,7 @@ DISCRETE = [
 EITHER = [
     ("reinforce", {"steps": 800}),
     ("actor-critic", ACTOR_CRITIC),
-    ("actor-critic", ACTOR_CRITIC | {"critic": "q"}),
+    ("actor-critic", {"critic": "q", "steps": 1500}),
     *((name, ROLLOUT) for name in ("a2c", "trpo", "ppo", "ppo-penalty")),
     ("grpo", {"steps": 800}),
 ]
