@@ -95,7 +95,7 @@ _RAW: dict[str, Any] = {
 _ROLLOUT = _RAW | {"num_envs": 8, "hidden": (64, 64), "entropy_coef": 0}
 SAME_WORK: dict[str, tuple[int, dict[str, Any]]] = {
     "ppo": (
-        20_000,
+        50_000,
         _ROLLOUT
         | {
             "horizon": 32,
@@ -107,9 +107,9 @@ SAME_WORK: dict[str, tuple[int, dict[str, Any]]] = {
             "anneal_lr": True,
         },
     ),
-    "a2c": (50_000, _ROLLOUT | {"horizon": 5, "gae_lambda": 1, "lr": 7e-4}),
+    "a2c": (100_000, _ROLLOUT | {"horizon": 5, "gae_lambda": 1, "lr": 7e-4}),
     "dqn": (
-        6000,
+        10_000,
         _RAW
         | {
             "num_envs": 1,

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from classic.runtime.matmul import matmul
+from classic.runtime.matmul import addmm_relu, matrix_products
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-_join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call
+join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call
 _RELU_SLOPE, _TANH_SLOPE = torch.ops.aten.threshold_backward.default, torch.ops.aten.tanh_backward.default
 
 
@@ -42,7 +42,9 @@ class MLP(nn.Module):
             for each in linears:
                 nn.init.orthogonal_(each.weight, output_gain if each is linears[-1] else math.sqrt(2))
                 nn.init.zeros_(each.bias)
-        self.vector = nn.Parameter(_join([part for each in linears for part in (each.weight.T, each.bias)]))
+        self.vector = nn.Parameter(join([part for each in linears for part in (each.weight.T, each.bias)]))
+        self.mm, self.addmm = matrix_products(max(i * o for i, o in pairwise(sizes)))
+        self._most_numpy_rows = 2**19 // max(sizes) ** 2
         self._layers: list[Layer] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
@@ -67,7 +69,7 @@ class MLP(nn.Module):
     def infer(self, inputs: np.ndarray) -> np.ndarray:
         """`forward` for acting. On a few rows, NumPy takes a third of torch's time."""
         layers = self.layers
-        if not layers[0].weight.is_cpu or inputs.shape[0] * max(self.sizes) ** 2 > 2**19:
+        if not layers[0].weight.is_cpu or len(inputs) > self._most_numpy_rows:
             with torch.no_grad():
                 return self.forward(torch.as_tensor(inputs, device=layers[0].weight.device)).cpu().numpy()
         self._arrays = self._arrays or [(weight.numpy(), bias.numpy()) for weight, _, bias in layers]
@@ -80,10 +82,11 @@ class MLP(nn.Module):
     def activations(self, inputs: Tensor) -> list[Tensor]:
         """Each layer's input, and then the output."""
         *hidden, last = self.layers
-        activate, values = torch.relu_ if self.activation == "relu" else _tanh_, [inputs]
+        values = [inputs]
         for weight, _, bias in hidden:
-            values.append(activate(matmul(values[-1], weight, bias)))
-        return [*values, matmul(values[-1], last.weight, last.bias)]
+            operands = bias, values[-1], weight
+            values.append(addmm_relu(*operands) if self.activation == "relu" else _tanh_(self.addmm(*operands)))
+        return [*values, self.addmm(last.bias, values[-1], last.weight)]
 
 
 class _Backpropagation(torch.autograd.Function):
@@ -100,17 +103,19 @@ class _Backpropagation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (for_inputs, for_weights, _), layers = ctx.needs_input_grad, ctx.network.layers
+        for_inputs, for_weights, _ = ctx.needs_input_grad
+        network, activations = ctx.network, ctx.activations
+        layers, mm = network.layers, network.mm
         parts: list[Tensor] = []
         for index in reversed(range(len(layers))):
-            inputs = ctx.activations[index]
+            inputs = activations[index]
             if for_weights:
-                parts[:0] = matmul(inputs.t(), grad), grad.sum(0)
+                parts[:0] = mm(inputs.t(), grad), grad.sum(0)
             if index or for_inputs:
-                grad = matmul(grad, layers[index].transposed)
+                grad = mm(grad, layers[index].transposed)
             if index:
-                grad = _RELU_SLOPE(grad, inputs, 0) if ctx.network.activation == "relu" else _TANH_SLOPE(grad, inputs)
-        return grad if for_inputs else None, _join(parts) if for_weights else None, None
+                grad = _RELU_SLOPE(grad, inputs, 0) if network.activation == "relu" else _TANH_SLOPE(grad, inputs)
+        return grad if for_inputs else None, join(parts) if for_weights else None, None
 
 
 def _tanh_(values: Tensor) -> Tensor:
@@ -134,4 +139,4 @@ def flatten_weights(*networks: nn.Module) -> Tensor:
 
 
 def flat_gradient(loss: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
-    return _join(torch.autograd.grad(loss, weights, **options))
+    return join(torch.autograd.grad(loss, weights, **options))

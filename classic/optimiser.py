@@ -6,21 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from classic.networks import flat_gradient, flatten_weights
+from classic.networks import flatten_weights, join
 from classic.runtime.errors import Diverged
+
+_ENGINE = torch.autograd.Variable._execution_engine
 
 
 class Adam:
     def __init__(self, *networks: nn.Module, max_grad_norm: float | None = None, eps: float = 1e-8) -> None:
-        self.weights = [weight for network in networks for weight in network.parameters()]
+        self.weights = tuple(weight for network in networks for weight in network.parameters())
         self.flat = flatten_weights(*networks)
         self.mean, self.square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.count = self.flat.new_zeros(())
         self.max_grad_norm, self.eps = max_grad_norm or math.inf, eps
 
-    def minimise(self, loss: Tensor, lr: float) -> float:
-        """Take a step, and return the gradient's norm before clipping."""
-        gradient = flat_gradient(loss, self.weights)
+    def minimise(self, losses: Tensor, lr: float) -> float:
+        """Take a step on the mean of the losses, and return the gradient's norm before clipping."""
+        # `torch.autograd.grad(losses.mean(), weights)`, less the checks and the node for the mean.
+        shares = torch.full_like(losses, 1 / losses.numel())
+        parts = _ENGINE.run_backward((losses,), (shares,), False, False, self.weights, False, accumulate_grad=False)
+        gradient = join(parts)
         norm = math.sqrt(gradient.dot(gradient))
         if not math.isfinite(norm):
             raise Diverged("The gradient is not finite. Lower --lr, or try --normalise-rewards.")

@@ -22,12 +22,11 @@ class A2C(Algorithm[A2CConfig]):
         observations, actions, advantages, targets = with_advantages(batch, self.critic, config)
         distribution = self.actor(observations)
         critic_losses = value_loss(self.critic(observations).squeeze(1), targets)
-        losses = config.value_coef * critic_losses - advantages * distribution.log_prob(actions)
+        losses = (-advantages * distribution.log_prob(actions)).add(critic_losses, alpha=config.value_coef)
         if config.entropy_coef:
             losses = losses - config.entropy_coef * distribution.entropy()
-        loss = losses.mean()
         return {
-            "loss": loss,
-            "grad_norm": self.optimiser.minimise(loss, self.lr),
+            "loss": losses,
+            "grad_norm": self.optimiser.minimise(losses, self.lr),
             "value_loss": critic_losses,
         }

@@ -44,5 +44,5 @@ class DQN(Algorithm[DQNConfig]):
             next_values = self.next_values(batch.next_observations)
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         values = self.online(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
-        loss = value_loss(values, targets).mean()
-        return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, self.lr), "value": values}
+        losses = value_loss(values, targets)
+        return {"loss": losses, "grad_norm": self.optimiser.minimise(losses, self.lr), "value": values}

@@ -48,9 +48,8 @@ class PPO(Algorithm[Any]):
         losses = losses.add(critic_losses, alpha=self.config.value_coef)
         if self.config.entropy_coef:
             losses = losses - self.config.entropy_coef * distribution.entropy()
-        loss = losses.mean()
         return {
-            "loss": loss,
-            "grad_norm": self.optimiser.minimise(loss, self.lr),
+            "loss": losses,
+            "grad_norm": self.optimiser.minimise(losses, self.lr),
             "value_loss": critic_losses,
         }

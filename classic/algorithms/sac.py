@@ -27,6 +27,6 @@ class SAC(SVG):
     def update(self, batch: Batch) -> Figures:
         alpha = math.exp(self.alpha_optimiser.flat)
         figures = self.improve(batch, actor_bonus=alpha, target_bonus=alpha)
-        excess = figures["entropy"].detach() - self.target_entropy
+        excess = figures["entropy"].detach().mean() - self.target_entropy
         self.alpha_optimiser.minimise(self.log_alpha[0] * excess, self.lr)
         return figures | {"alpha": alpha}

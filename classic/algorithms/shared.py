@@ -20,8 +20,8 @@ def state_critic(task: Task, config: Config) -> MLP:
 @torch.no_grad()
 def with_advantages(rollout: Batch, critic: MLP, config: RolloutConfig) -> list[Tensor]:
     """The real transitions' observations, actions, advantages and value targets. → four [N, ...]."""
-    both = torch.stack([rollout.observations, rollout.next_observations])
-    values, next_values = critic(both.flatten(0, 2)).view(both.shape[:3])
+    both = torch.cat([rollout.observations, rollout.next_observations]).flatten(0, 1)
+    values, next_values = critic(both).view(2, *rollout.rewards.shape).unbind()
     advantages = gae(
         rollout.rewards,
         values,

@@ -38,7 +38,7 @@ class SVG(Algorithm[Any]):
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         figures = self.critics.fit(batch.observations, batch.actions, targets, self.lr)
 
-        values, entropy = self.critics.value(batch.observations, actions).mean(), -logprobs.mean()
+        values, entropy = self.critics.value(batch.observations, actions), -logprobs
         self.optimiser.minimise(-values.add(entropy, alpha=actor_bonus), self.lr)
         self.critics.move_targets(self.config.tau)
         return figures | {"value": values, "entropy": entropy}

@@ -22,23 +22,37 @@ _FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs @ weightᵀ + bias, for use where no gradient is recorded. [..., I], [O, I] → [..., O]."""
-    if _suits_onednn(inputs, weight):
+    if _suits_onednn(inputs, weight, weight.shape[0]):
         return _onednn(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, with `product` in the forward and backward passes."""
-    if _suits_onednn(inputs, weight):
+    if _suits_onednn(inputs, weight, weight.shape[0]):
         return (_Linear.apply if torch.is_grad_enabled() else _onednn)(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right + bias for matrices, with next to no overhead on small ones."""
-    if right.numel() >= _FEWEST_WEIGHTS and left.shape[0] * right.numel() >= _FEWEST_MULTIPLICATIONS:
-        return linear(left, right.t(), bias)
-    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+def matrix_products(largest_weight: int) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """`torch.mm` and `torch.addmm`, or where weights are large enough to gain, the same by way of `linear`."""
+    return (torch.mm, torch.addmm) if largest_weight < _FEWEST_WEIGHTS else (_mm, _addmm)
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    return linear(left, right.t()) if _suits_onednn(left, right, right.shape[1]) else torch.mm(left, right)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    fast = _suits_onednn(left, right, right.shape[1])
+    return linear(left, right.t(), bias) if fast else torch.addmm(bias, left, right)
+
+
+def addmm_relu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """relu(left @ right + bias), without gradients. oneDNN does it in one pass."""
+    if _suits_onednn(left, right, right.shape[1]):
+        return _onednn(left, right.t(), bias, "relu")
+    return torch.addmm(bias, left, right).relu_()
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -49,10 +63,10 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     return partial(functional.linear, weight=weight, bias=bias)
 
 
-def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+def _suits_onednn(inputs: Tensor, weight: Tensor, outputs: int) -> bool:
     return (
         weight.numel() >= _FEWEST_WEIGHTS
-        and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
+        and inputs.numel() * outputs >= _FEWEST_MULTIPLICATIONS
         and _HAS_ONEDNN
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32
@@ -60,8 +74,8 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
 
 
 class _Linear(torch.autograd.Function):
