@@ -83,7 +83,8 @@ def test_a_second_step_equals_the_algorithm_written_out():
 @pytest.mark.parametrize(("family", "critic"), [("llama", "shared"), ("llama", "separate"), ("lfm2", "shared")])
 def test_ppo_learns(family, critic, lora_rank):
     settings = {"steps": 20, "prompts_per_step": 16, "max_new_tokens": 4, "unfinished_penalty": 0, "lr": 5e-3}
-    run = run_ppo(objects(tiny_model(family), digits), critic=critic, lora_rank=lora_rank, **settings)
+    model = tiny_model(family, block_auto_adjust_ff_dim=False)  # or LFM2 is four times as wide as the others
+    run = run_ppo(objects(model, digits), critic=critic, lora_rank=lora_rank, **settings)
     first, *_, last = read_lines(run.path / "metrics.jsonl")
     assert first["kl"] < 1e-9
     assert max(first["sampler_gap"], last["sampler_gap"]) < 1e-4
