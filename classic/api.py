@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from classic.config import Config, EvalConfig, ValidateConfig, seed_list
-from classic.runtime.config import read_record
+from classic.runtime.config import check_not_redacted, read_record
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
 
@@ -18,7 +18,7 @@ from classic.runtime.terminal import say
 if TYPE_CHECKING:
     from classic.envs.task import EnvFactory
     from classic.policy import Policy
-    from classic.runtime.loop import Run
+    from classic.runtime.trainer import Run
     from classic.validation import Verdict
 
 
@@ -41,16 +41,15 @@ def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
     import numpy as np
 
     from classic.parallel import in_parallel
-    from classic.runtime.files import write_json
     from classic.runtime.folder import claim
-    from classic.runtime.loop import Run
     from classic.runtime.statistics import bootstrap_interval, interquartile_mean
+    from classic.runtime.trainer import Run
 
     seeds, started = seed_list(config.seeds, config.seed), time.perf_counter()
     if not seeds or not config.eval_episodes:
         raise UserError("--seeds needs at least one seed, and --eval-episodes above 0 to compare them.")
     with claim(f"classic train {config.algorithm}", config) as folder:
-        folder.write_config({})
+        folder.begin({}, {})
         configs = [replace(config, seed=seed, seeds=(), out=str(folder.path / f"seed-{seed}")) for seed in seeds]
         summaries = []
         for seed, run in zip(seeds, in_parallel([partial(train, each, env=env) for each in configs]), strict=True):
@@ -65,12 +64,14 @@ def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
                 bootstrap_interval(returns, interquartile_mean),
             )
             summary[moment] = {"return": float(middle), "interval": list(interval), "returns": returns}
-        write_json(folder.path / "summary.json", summary)
+        folder.write_summary(summary)
     say(f"Interquartile mean {middle:.1f}, 95% interval {interval[0]:.1f} to {interval[1]:.1f}. Saved to {folder.path}")
     return Run(folder.path, summary)
 
 
-def load(run: str | Path, *, env: str | EnvFactory | None = None, name: str = "policy") -> Policy:
+def load(
+    run: str | Path, *, env: str | EnvFactory | None = None, env_kwargs: str | None = None, name: str = "policy"
+) -> Policy:
     """A run's saved policy: `action = policy(observation)`. A td run also has the `name` "values"."""
     from classic.envs.task import Task
     from classic.policy import Policy
@@ -86,14 +87,27 @@ def load(run: str | Path, *, env: str | EnvFactory | None = None, name: str = "p
     if not (env or record["env"]):
         raise UserError(f"{run} was trained on an environment from a factory. Give --env, or pass `env=`.")
     kwargs = record["env_kwargs"] if env in (None, record["env"]) or (callable(env) and not record["env"]) else "{}"
+    check_not_redacted("env_kwargs", kwargs := env_kwargs or kwargs)
+    if not env and _has_its_own_module(folder, record["env"]):
+        raise UserError(
+            f"{run} names an environment whose code is inside it. To run that code, give --env {record['env']}."
+        )
     return Policy.load(folder, Task(env or record["env"], kwargs, record["max_episode_steps"]), name)
+
+
+def _has_its_own_module(folder: Path, env: str) -> bool:
+    """Whether importing the `module:` of an id, as gymnasium will, could run a file that came with the run."""
+    module, colon, _ = env.partition(":")
+    stem = Path.cwd().joinpath(*module.split("."))
+    is_inside = stem.resolve().is_relative_to(folder.resolve())
+    return bool(colon) and is_inside and any(folder.rglob("*.py*"))
 
 
 def evaluate(config: EvalConfig, *, env: EnvFactory | None = None) -> dict[str, float]:
     """The mean `return` of a run's greedy policy."""
     from classic.evaluation import record_gif, report
 
-    policy = load(config.run, env=env or config.env)
+    policy = load(config.run, env=env or config.env, env_kwargs=config.env_kwargs)
     if config.gif:
         record_gif(policy, Path(config.gif), config.seed)
     return report(policy, config.episodes, config.seed)

@@ -372,6 +372,8 @@ class EvalConfig(Settings):
     """Decides their starts. They are never those that chose the policy during training."""
     env: str | None = None
     """Default: the environment that it was trained on."""
+    env_kwargs: str | None = None
+    """Default: those that it was trained with. Needed if they held a secret, which a run does not record."""
     gif: str | None = None
     """Record one episode to this file."""
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import torch
 
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
@@ -12,6 +13,7 @@ from classic.envs.vector import Envs, Step
 from classic.normalisers import RewardScaler
 from classic.replay import Replay
 from classic.runtime.loop import times_passed
+from classic.runtime.terminal import say
 
 
 class Loop(ABC):
@@ -47,6 +49,10 @@ class Loop(ABC):
         self.figures |= algorithm.update(batch)
         algorithm.updates += 1
 
+    def means(self) -> dict[str, float]:
+        """The last update's figures, as numbers."""
+        return {name: float(torch.as_tensor(value).detach().mean()) for name, value in self.figures.items()}
+
     def observe_rewards(self, rollout: Batch) -> None:
         if self.scaler:
             self.scaler.observe(rollout)
@@ -56,13 +62,27 @@ class Loop(ABC):
             self.normaliser.observe(rollout.observations[rollout.real])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "scaler": self.scaler.state_dict() if self.scaler else None}
+        scaler = self.scaler and self.scaler.state_dict()
+        sums = self.scaler and self.scaler.sums.tolist()
+        return {
+            "step": self.step,
+            "scaler": scaler,
+            "sums": sums,
+            "figures": self.means(),
+            "envs": self.envs.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
+        self.step, self.figures = state["step"], state.get("figures", {})
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
-        self.envs.reset(self.new_seeds())
+        if self.algorithm.horizon is None:  # every rollout starts its own episodes
+            return
+        if not self.envs.restore(state.get("envs")):
+            say(f"The state of {self.algorithm.task.name} cannot be restored, so new episodes start here.")
+            self.envs.reset(self.new_seeds())
+        elif self.scaler:
+            self.scaler.sums[:] = state["sums"]
 
 
 class OnPolicyLoop(Loop):

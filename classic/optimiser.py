@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from classic.networks import flatten_weights, join
-from classic.runtime.errors import Diverged
+from classic.runtime.guards import GradientGuard
 
 _ENGINE = torch.autograd.Variable._execution_engine
 
@@ -19,6 +19,7 @@ class Adam:
         self.mean, self.square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.count = self.flat.new_zeros(())
         self.max_grad_norm, self.eps = max_grad_norm or math.inf, eps
+        self.guard = GradientGuard("Start again with a lower --lr, or with --normalise-rewards.")
 
     def minimise(self, losses: Tensor, lr: float) -> float:
         """Take a step on the mean of the losses, and return the gradient's norm before clipping."""
@@ -27,8 +28,8 @@ class Adam:
         parts = _ENGINE.run_backward((losses,), (shares,), False, False, self.weights, False, accumulate_grad=False)
         gradient = join(parts)
         norm = math.sqrt(gradient.dot(gradient))
-        if not math.isfinite(norm):
-            raise Diverged("The gradient is not finite. Lower --lr, or try --normalise-rewards.")
+        if not self.guard.allows(norm):
+            return norm
         if norm > self.max_grad_norm:
             gradient *= self.max_grad_norm / (norm + 1e-6)
         # The kernel behind `torch.optim.Adam(fused=True)`.
@@ -45,8 +46,9 @@ class Adam:
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean, "square": self.square, "count": self.count}
+        return {"mean": self.mean, "square": self.square, "count": self.count, "skips": self.guard.skips_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
+        for name in ("mean", "square", "count"):
+            getattr(self, name).copy_(state[name])
+        self.guard.skips_in_a_row = state.get("skips", 0)

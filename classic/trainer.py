@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +20,18 @@ from classic.evaluation import play, report
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.loop import Outcome, Trainer
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
+from classic.runtime.trainer import Line, Outcome, Trainer
 
 STEPS_A_LOG_LINE = 1000
+STEPS_WITHOUT_SIGNAL = 5000
 SELECTION_EPISODES = 20
 
 
 class ClassicTrainer(Trainer):
     shown = ("return", "loss")
+    goal = "return"
 
     def __init__(self, config: Config, task: Task) -> None:
         _check_fit(config, task)
@@ -43,6 +45,7 @@ class ClassicTrainer(Trainer):
         self.config, self.last_step = config, config.steps
         self.setup = {"observations": str(task.observations.size), "actions": str(task.actions.space)}
         self.best: dict[str, Any] = {"return": -math.inf}
+        self.first_returns: list[float] = []  # up to two that differ
 
     @cached_property
     def selection_envs(self) -> Envs:
@@ -63,9 +66,17 @@ class ClassicTrainer(Trainer):
             "loss": None,
             "grad_norm": None,
         }
+        self.first_returns = list(dict.fromkeys([*self.first_returns, *returns]))[:2]
         returns.clear()
-        learned = {name: float(torch.as_tensor(value).detach().mean()) for name, value in loop.figures.items()}
-        return Outcome(figures | learned)
+        return Outcome(figures | loop.means())
+
+    def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
+        if len(self.first_returns) != 1 or self.step < STEPS_WITHOUT_SIGNAL:
+            return {}
+        return {
+            "signal": f"Every episode so far has returned {self.first_returns[0]:g}, which gives little to learn from. "
+            "Explore more (--entropy-coef, --final-epsilon), raise --max-episode-steps, or shape the reward."
+        }
 
     def evaluate(self) -> Outcome:
         """Before training, the reported figures. During it, the check that picks the policy to keep."""
@@ -93,13 +104,13 @@ class ClassicTrainer(Trainer):
         return Outcome(report(self.algorithm.policy, episodes, self.config.seed) if episodes else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"algorithm": self.algorithm.state_dict(), "loop": self.loop.state_dict(), "best": self.best}
+        parts = {"algorithm": self.algorithm.state_dict(), "loop": self.loop.state_dict()}
+        return parts | {"best": self.best, "first_returns": self.first_returns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
         self.loop.load_state_dict(state["loop"])
-        self.best = state["best"]
-        say("The environments' state is not saved, so new episodes start here.")
+        self.best, self.first_returns = copy.deepcopy(state["best"]), state.get("first_returns", [])
 
     def export(self, folder: Path) -> None:
         self.algorithm.export(folder)

@@ -5,24 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
-from classic.algorithms.shared import minibatches, state_critic, with_advantages
+from classic.algorithms.a2c import A2C
+from classic.algorithms.base import Figures
+from classic.algorithms.shared import minibatches, with_advantages
 from classic.batch import Batch
 from classic.core.advantages import whiten
 from classic.core.kl import k3
 from classic.core.policy import clipped_surrogate
 from classic.core.value import value_loss
-from classic.optimiser import Adam
 
 
-class PPO(Algorithm[Any]):
-    def build(self) -> None:
-        self.horizon = self.config.horizon
-        self.actor = Actor(self.task, self.config.hidden).to(self.device)
-        self.critic = state_critic(self.task, self.config)
-        self.optimiser = Adam(self.actor, self.critic, max_grad_norm=self.config.max_grad_norm, eps=1e-5)
-        self.set_policy(self.actor.body)
+class PPO(A2C):
+    """The networks and the optimiser are A2C's."""
+
+    config: Any
 
     def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
         return clipped_surrogate(current - old, advantages, self.config.clip, self.config.clip)

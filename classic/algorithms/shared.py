@@ -1,6 +1,7 @@
 """Steps that several algorithms take in the same way."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,3 +71,9 @@ class NextActions:
             rows, actions = self.promised
             fresh[rows] = actions
         return fresh
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"promised": self.promised and [torch.tensor(each) for each in self.promised]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.promised = state["promised"] and tuple(each.numpy().copy() for each in state["promised"])

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from classic.envs.snapshots import Episode, arrays_of, set_arrays
 from classic.envs.task import Task
 from classic.runtime.errors import Diverged, UserError
 
@@ -34,6 +36,7 @@ class Envs:
         self._native = None if own_seeds else task.make_native_vector(count)
         self._copies = [] if self._native else [task.make() for _ in range(count)]
         self._everyone = np.ones(count, bool)
+        self._episodes: list[Episode] = []
         self.finished_returns: list[float] = []
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -41,7 +44,8 @@ class Envs:
         if self._native:
             self.observations = self._native_features(self._native.reset(seed=seeds[0])[0])
         else:
-            starts = [env.reset(seed=seed)[0] for env, seed in zip(self._copies, seeds, strict=True)]
+            self._episodes = [Episode(seed) for seed in seeds]
+            starts = [episode.start(env) for env, episode in zip(self._copies, self._episodes, strict=True)]
             self.observations = np.array([self.task.observations.features(each) for each in starts], np.float32)
         self._check_starts()
         self._live = self._everyone
@@ -77,6 +81,32 @@ class Envs:
         while self._live.any():
             yield self.step(act, restart=False)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "native": arrays_of(self._native) if self._native else None,
+            "episodes": [episode.state_dict() for episode in self._episodes],
+            "observations": torch.tensor(self.observations),
+            "live": self._live.tolist(),
+            "returns": self._returns.tolist(),
+        }
+
+    def restore(self, state: dict[str, Any] | None) -> bool:
+        """Go back to the middle of the saved episodes. Returns whether that is where the environments now are."""
+        if not state or (self._native and not state["native"]):
+            return False
+        self.observations = state["observations"].numpy().copy()
+        self._live, self._returns = np.array(state["live"]), np.array(state["returns"])
+        if self._native:
+            set_arrays(self._native, state["native"])
+            return True
+        self._episodes = [Episode.of(each) for each in state["episodes"]]
+        return len(self._episodes) == self.count and all(
+            episode.replays_to(observation, total, env, self.task)
+            for episode, observation, total, env in zip(
+                self._episodes, self.observations, self._returns, self._copies, strict=True
+            )
+        )
+
     def close(self) -> None:
         for env in [self._native] if self._native else self._copies:
             env.close()
@@ -93,9 +123,11 @@ class Envs:
             if live:
                 observation, rewards[index : index + 1], is_terminal, truncated, _ = env.step(real_actions[index])
                 reached[index] = features(observation)
+                self._episodes[index].actions.append(actions[index])
                 if is_terminal or truncated:
                     terminated[index], ended[index] = is_terminal, True
                     if restart:
+                        self._episodes[index] = Episode.next_in(env)
                         starts[index] = features(env.reset()[0])
         self.observations = reached.copy() if starts else reached
         for index, start in starts.items():

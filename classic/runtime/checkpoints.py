@@ -1,42 +1,63 @@
 """Checkpoints: one file each, whole or absent, holding tensors and plain values only."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from classic.runtime.config import FORMAT_VERSION
-from classic.runtime.errors import RunStopped, UserError, first_line
+from classic.runtime.config import FORMAT_VERSION, check_format
+from classic.runtime.errors import Diverged, UserError
 from classic.runtime.files import replacing
+from classic.runtime.guards import is_finite
+from classic.runtime.terminal import say
 
 KEPT = 2
 
 
-def save_checkpoint(run: Path, step: int, state: dict[str, Any]) -> None:
-    path = run / "checkpoints" / f"step-{step:09d}.pt"
-    try:
-        path.parent.mkdir(exist_ok=True)
-        with replacing(path) as scratch, scratch.open("wb") as file:
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def save(self, step: int, state: dict[str, Any], best_step: int | None) -> None:
+        """Write one, and only then delete all but the last few and the best."""
+        if not is_finite(state):
+            raise Diverged(f"The weights are not finite after step {step}. Start again with a lower --lr.")
+        for abandoned in self.folder.glob(".*.partial"):  # by a process that was killed
+            abandoned.unlink()
+        with replacing(self.path(step)) as scratch, scratch.open("wb") as file:
             torch.save({"format_version": FORMAT_VERSION, **state}, file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
-        raise RunStopped(
-            f"Could not write {path}: {first_line(error.__context__ or error)}. Earlier checkpoints are "
-            "intact: make room, then add --resume."
-        ) from error
-    for old in _checkpoints(run)[:-KEPT]:
-        old.unlink()
+        so_far = [each for each in self.steps() if each <= step]
+        for old in set(so_far[:-KEPT]) - {best_step}:
+            self.path(old).unlink()
 
+    def load(self, step: int) -> dict[str, Any]:
+        try:
+            # Mapped, so that processes share one copy. `weights_only` refuses anything that would run code.
+            state = dict(torch.load(self.path(step), map_location="cpu", weights_only=True, mmap=True))
+        except Exception as error:  # zip, pickle and torch each raise their own kinds
+            raise Unreadable(f"{self.path(step)} is missing or damaged, or holds more than tensors.") from error
+        check_format(state, self.path(step))
+        return state
 
-def load_last_checkpoint(run: Path) -> dict[str, Any] | None:
-    if not (paths := _checkpoints(run)):
+    def load_last(self) -> dict[str, Any] | None:
+        """The newest that is whole. If there are some and none is, that is an error, and not a fresh start."""
+        steps = self.steps()
+        while steps:
+            try:
+                return self.load(steps.pop())
+            except Unreadable as error:
+                if not steps:
+                    raise
+                say(f"{error} Using the one before.")
         return None
-    try:
-        return torch.load(paths[-1], map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise UserError(
-            f"Cannot read {paths[-1]}: {first_line(error)} Move it away to resume from the one before."
-        ) from error
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.stem[5:]) for path in self.folder.glob(f"step-{'[0-9]' * 9}.pt"))
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}.pt"
 
 
-def _checkpoints(run: Path) -> list[Path]:
-    return sorted(run.glob("checkpoints/step-*.pt"))
+class Unreadable(UserError):
+    """A checkpoint that cannot be loaded."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from classic.runtime.config import Settings, read_settings
+from classic.runtime.config import Settings, check_not_redacted, read_settings
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.terminal import printable
 
@@ -27,13 +27,16 @@ def parse_flags(
     found, rest = file_flag.parse_known_args(args)
     if found.config:
         defaults |= read_settings(found.config, settings)
-    return tyro.cli(
+    config = tyro.cli(
         settings,
         args=_merge_repeats(rest),
         prog=prog,
         default=settings(**defaults) if defaults else tyro.MISSING_NONPROP,
         description=f"{settings.__doc__}\n\n--config FILE reads settings from JSON, such as a run's config.json.",
     )
+    for name, value in vars(config).items():
+        check_not_redacted(name, value)
+    return config
 
 
 def named_positionals(flag: str, args: list[str]) -> list[str]:

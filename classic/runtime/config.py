@@ -12,10 +12,13 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le, Lt
 
 from classic.runtime.errors import UserError
+from classic.runtime.secrets import REDACTED
 
 FORMAT_VERSION = 1
 # What config.json records about a run beside its settings.
 RECORD_KEYS = ("format_version", "command", "versions", "setup")
+# These are for the person who types the command to decide, and no file can.
+NEVER_RECORDED = ("resume", "trust_remote_code")
 
 Count = Annotated[int, Ge(0)]
 PositiveCount = Annotated[int, Ge(1)]
@@ -88,12 +91,21 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read the settings in {path}, which should be JSON: {error}") from None
     if not isinstance(record, dict):
         raise UserError(f'{path} should hold one JSON object, such as {{"steps": 100}}.')
+    check_format(record, path)
+    return record
+
+
+def check_format(record: dict[str, Any], path: Path) -> None:
     if record.get("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has format version {record['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade to open it."
         )
-    return record
+
+
+def check_not_redacted(name: str, value: Any) -> None:
+    if REDACTED in str(value):
+        raise UserError(f"{flag(name)} held a secret, which the run did not record. Give {flag(name)} again.")
 
 
 def read_settings(path: Path, settings: type[Settings]) -> dict[str, Any]:
@@ -101,4 +113,6 @@ def read_settings(path: Path, settings: type[Settings]) -> dict[str, Any]:
     given = {name: value for name, value in read_record(path).items() if name not in RECORD_KEYS}
     if unknown := given.keys() - {field.name for field in dataclasses.fields(settings)}:
         raise UserError(f"{path} has settings that this command lacks: {', '.join(sorted(unknown))}.")
+    if given.get("trust_remote_code"):
+        raise UserError(f"{path} asks to run a model's own code. Only --trust-remote-code can allow that.")
     return given

@@ -4,28 +4,54 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
+
+from classic.runtime.errors import RunStopped, first_line
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Turn a failed write, as on a full disk, into a message."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = error.__context__ if isinstance(error, RuntimeError) else error  # torch wraps the disk's error
+        if not isinstance(cause, OSError | SafetensorError) or isinstance(error, RunStopped):
+            raise
+        raise RunStopped(
+            f"Could not write {path}: {getattr(cause, 'strerror', None) or first_line(cause)}. What was saved "
+            "earlier is intact. Once there is room and permission to write, continue with --resume."
+        ) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and move the file or folder written there to `path` once it is whole."""
     scratch = path.with_name(f".{path.name}.partial")
-    remove(scratch)
-    try:
-        yield scratch
-        for written in (scratch, *scratch.rglob("*")):
-            if written.is_file():
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
-        if path.is_dir():
-            shutil.rmtree(path)
-        scratch.replace(path)
-    finally:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         remove(scratch)
+        try:
+            yield scratch
+            for written in (scratch, *scratch.rglob("*")):
+                if written.is_file():
+                    sync(written)
+            if path.is_dir():
+                shutil.rmtree(path)
+            scratch.replace(path)
+        finally:
+            remove(scratch)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file is on the disk, so that it survives the machine going down."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def remove(path: Path) -> None:
@@ -35,12 +61,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def to_json(record: dict[str, Any], indent: int | None = None) -> str:
+def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so such figures are written as null."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in record.items()
     }
     return json.dumps(finite, indent=indent, default=str)
+
+
+def plain(record: Mapping[str, Any]) -> dict[str, Any]:
+    """As it would be read back from JSON."""
+    return dict(json.loads(to_json(record)))
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:

@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import json
+import os
 import platform
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -13,15 +14,29 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from classic.runtime.config import FORMAT_VERSION, RunConfig, flag, read_record
+from classic.runtime.config import FORMAT_VERSION, NEVER_RECORDED, RunConfig, flag, read_record
 from classic.runtime.errors import UserError
-from classic.runtime.files import remove, to_json, write_json
+from classic.runtime.files import remove, replacing, sync, to_json, write_json, writing
+from classic.runtime.secrets import redact
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _CONTENTS = ("config.json", "summary.json", "model", "checkpoints", "evaluation", *LOGS)
 _LIBRARIES = ("tandem-rl", "torch", "transformers", "accelerate", "peft", "gymnasium", "numpy")
 # A resumed run may differ in these, as none of them changes what the steps so far would have been.
-_MAY_CHANGE = ("out", "steps", "save_every", "threads", "micro_batch_tokens", "activation_checkpointing")
+_MAY_CHANGE = {
+    *("out", "steps", "save_every", "export_best"),
+    *("threads", "fsdp", "micro_batch_tokens", "activation_checkpointing"),
+}
+
+
+def recorded_settings(config: RunConfig) -> dict[str, Any]:
+    settings = json.loads(json.dumps(dataclasses.asdict(config)))
+    return {name: redact(value) for name, value in settings.items() if name not in NEVER_RECORDED}
+
+
+def lasting_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that every process, and every resumption, of one run must share."""
+    return {name: value for name, value in recorded_settings(config).items() if name not in _MAY_CHANGE}
 
 
 class RunFolder:
@@ -30,8 +45,7 @@ class RunFolder:
     def __init__(self, path: Path, command: str, config: RunConfig) -> None:
         self.path = path
         self.command = command
-        self.settings = json.loads(json.dumps(dataclasses.asdict(config)))
-        del self.settings["resume"]
+        self.config = config
 
     def check_is_free(self) -> None:
         if found := [name for name in _CONTENTS if (self.path / name).exists()]:
@@ -46,8 +60,8 @@ class RunFolder:
             raise UserError(f"{self.path} holds no `{self.command}` run to resume. Choose another --out.")
         differences = [
             f"{flag(name)} was {earlier[name]!r} and is now {value!r}"
-            for name, value in self.settings.items()
-            if name not in _MAY_CHANGE and earlier.get(name, value) != value
+            for name, value in lasting_settings(self.config).items()
+            if redact(earlier.get(name, value)) != value
         ]
         if differences:
             raise UserError(
@@ -55,28 +69,46 @@ class RunFolder:
                 "Restore them, or choose another --out."
             )
 
-    def write_config(self, setup: dict[str, Any]) -> None:
-        """Record the settings, with what was worked out from them, the data and the hardware."""
+    def begin(self, setup: dict[str, Any], log_sizes: dict[str, int]) -> None:
+        """Record the settings, and cut off what was logged after the checkpoint, as those steps are taken again."""
+        with writing(self.path):
+            (self.path / "summary.json").unlink(missing_ok=True)
+            for log, size in self.log_sizes().items():
+                os.truncate(self.path / log, min(size, log_sizes.get(log, 0)))
         versions = {"python": platform.python_version()}
         for name in _LIBRARIES:
             with suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
         about = {"format_version": FORMAT_VERSION, "command": self.command}
-        write_json(self.path / "config.json", about | self.settings | {"setup": setup, "versions": versions})
+        worked_out = {"setup": setup, "versions": versions}
+        write_json(self.path / "config.json", about | recorded_settings(self.config) | worked_out)
 
-    def append(self, log: str, records: Iterable[dict[str, Any]]) -> None:
+    def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
         if lines := "".join(to_json(record) + "\n" for record in records):
-            with (self.path / log).open("a") as file:
+            with writing(self.path / log), (self.path / log).open("a") as file:
                 file.write(lines)
 
     def log_sizes(self) -> dict[str, int]:
         return {log: (self.path / log).stat().st_size for log in LOGS if (self.path / log).exists()}
 
-    def rewind_logs(self, sizes: dict[str, int]) -> None:
-        """Cut off what was logged after a checkpoint, since those steps will be taken again."""
-        for log, size in self.log_sizes().items():
-            with (self.path / log).open("r+b") as file:
-                file.truncate(min(size, sizes.get(log, 0)))
+    def sync_logs(self) -> dict[str, int]:
+        """The logs' sizes, once that much of them is safely on the disk."""
+        for log in (sizes := self.log_sizes()):
+            with writing(self.path / log):
+                sync(self.path / log)
+        return sizes
+
+    def write_evaluation(self, moment: str, rows: Iterable[dict[str, Any]]) -> None:
+        with replacing(self.path / "evaluation" / f"{moment}.jsonl") as scratch:
+            scratch.write_text("".join(to_json(row) + "\n" for row in rows))
+
+    def write_model(self, export: Callable[[Path], None]) -> None:
+        with replacing(self.path / "model") as scratch:
+            export(scratch)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """This marks the run as finished."""
+        write_json(self.path / "summary.json", summary)
 
 
 @contextmanager
@@ -91,7 +123,8 @@ def claim(command: str, config: RunConfig) -> Iterator[RunFolder]:
     except Timeout:
         raise UserError(f"Another run is writing to {path}. Stop it, or choose another --out.") from None
     except OSError as error:
-        raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another --out.") from None
+        place = config.out or "runs/"
+        raise UserError(f"Cannot write to {place}: {error.strerror}. Mend that, or choose another --out.") from None
 
     folder = RunFolder(path, command, config)
     resuming = config.resume and (path / "config.json").exists()

@@ -22,7 +22,9 @@ def progress_display(
     console = Console(stderr=True)
     live = visible and console.is_terminal
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-    started = shown = time.monotonic()
+    shown = time.monotonic()
+    # The pace is taken from the end of the first step, which also warms up, once there is a second.
+    marks = [(first_step, shown)]
 
     with Progress(*columns, console=console, auto_refresh=False, disable=not live) as bar:
         task = bar.add_task("", total=last_step, completed=first_step)
@@ -30,11 +32,14 @@ def progress_display(
         def show(step: int, figures: Mapping[str, object]) -> None:
             nonlocal shown
             now = time.monotonic()
+            since_step, since = marks[-1]
+            if len(marks) == 1:
+                marks.append((step, now))
             pause = _SECONDS_BETWEEN_FRAMES if live else _SECONDS_BETWEEN_LINES
             if not visible or (now - shown < pause and step < last_step):
                 return
             shown = now
-            left = timedelta(seconds=round((now - started) * max(last_step - step, 0) / (step - first_step)))
+            left = timedelta(seconds=round((now - since) * max(last_step - step, 0) / (step - since_step)))
             line = f"step {step}/{last_step}  {describe(figures)}  {left} left"
             if live:
                 bar.update(task, completed=step, description=line, refresh=True)

@@ -13,9 +13,9 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def say(message: str) -> None:
-    """Print once, however many processes are running."""
-    if os.environ.get("RANK", "0") == "0":
+def say(message: str, *, from_any_process: bool = False) -> None:
+    """Print once, however many processes are running, unless it is news of this process alone."""
+    if from_any_process or os.environ.get("RANK", "0") == "0":
         print(printable(message), file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 import runpy
 import sys
 from pathlib import Path
@@ -59,14 +60,30 @@ def test_the_best_policy_is_the_one_saved(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", CONFIGS)
-def test_a_checkpoint_restores_all_that_was_learned(algorithm):
+def test_a_checkpoint_continues_exactly(algorithm, capsys):
     env = "Pendulum-v1" if algorithm in ("ddpg", "td3", "svg", "sac") else "CartPole-v1"
-    settings = {"steps": 40} | ({"warm_up": 10} if hasattr(CONFIGS[algorithm], "warm_up") else {})
-    trained, fresh = (trainer_for(algorithm, env, seed=seed, **settings) for seed in (0, 1))
-    trained.advance()
-    torch.save(trained.state_dict(), "state.pt")
-    fresh.load_state_dict(torch.load("state.pt", weights_only=True))
-    assert_close(*(each.state_dict()["algorithm"]["parts"] for each in (trained, fresh)), atol=0, rtol=0)
+    settings = {"steps": 10**4, "save_every": 45, "normalise_rewards": True}
+    settings |= {"warm_up": 10} if hasattr(CONFIGS[algorithm], "warm_up") else {}
+    first, resumed = (trainer_for(algorithm, env, seed=seed, **settings) for seed in (0, 1))
+    first.advance()
+    torch.save(first.state_dict(), "state.pt")
+    resumed.load_state_dict(torch.load("state.pt", weights_only=True))
+    resumed.step = first.step
+    assert [resumed.advance() for _ in range(2)] == [first.advance() for _ in range(2)]
+    assert_close(resumed.algorithm.policy.state_dict(), first.algorithm.policy.state_dict(), atol=0, rtol=0)
+    assert "new episodes" not in capsys.readouterr().err
+
+
+class Unrepeatable(Counter):
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return np.float32(observation * random.random()), *rest
+
+
+def test_an_environment_that_cannot_be_restored_starts_a_new_episode_and_says_so(capsys):
+    train("dqn", Unrepeatable, steps=20, warm_up=5, num_envs=1, out="run")
+    train("dqn", Unrepeatable, steps=40, warm_up=5, num_envs=1, out="run", resume=True)
+    assert "The state of Unrepeatable cannot be restored, so new episodes start here" in capsys.readouterr().err
 
 
 def test_resume_continues_and_an_earlier_run_is_safe(capsys):
@@ -76,7 +93,6 @@ def test_resume_continues_and_an_earlier_run_is_safe(capsys):
     main([*PPO, "--out", "run", "--resume", "--steps", "5000"])
     assert read_lines("run/metrics.jsonl")[: len(before)] == before
     assert summary("run")["steps"] >= 5000
-    assert "new episodes start" in capsys.readouterr().err
 
 
 def test_several_seeds():

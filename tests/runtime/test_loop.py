@@ -14,8 +14,9 @@ from classic.runtime import matmul
 from classic.runtime.config import RunConfig
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.folder import claim
-from classic.runtime.loop import Outcome, Trainer, train
+from classic.runtime.loop import train
 from classic.runtime.terminal import say
+from classic.runtime.trainer import Outcome, Trainer
 from tests.helpers import read_lines
 
 
