@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint benchmark gpu-check
+.PHONY: install demo test kill-test lint benchmark gpu-check
 
 install: $(READY)
 
@@ -16,6 +16,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q --numprocesses 2 $(ARGS)
+
+# `make test` kills each trainer twice.
+kill-test: $(READY)
+	KILLS=20 $(BIN)/pytest -q --numprocesses 2 tests/survival/test_kills.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from rlhf.config import (
 
 # Each function imports what it needs when it is called, so that `import rlhf` does not wait for torch.
 if TYPE_CHECKING:
-    from classic.runtime.loop import Run, Trainer
+    from classic.runtime.trainer import Run, Trainer
     from rlhf.algorithms.base import Inputs
     from rlhf.data.sources import DataSource
     from rlhf.rewards.mix import RewardSources
@@ -66,11 +66,10 @@ def dpo(config: DPOConfig, **inputs: Unpack[Inputs]) -> Run:
 
 
 def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, inputs: Inputs) -> Run:
-    import torch
-
     from classic.runtime.errors import RunStopped
     from classic.runtime.loop import train
-    from rlhf.learner import Cluster
+    from rlhf.cluster import Cluster
+    from rlhf.model.memory import is_out_of_memory
 
     online = ("reward", "judge") if isinstance(config, OnlineConfig) else ()
     if unknown := inputs.keys() - {"model", "tokenizer", "data", "eval_data", *online}:
@@ -78,10 +77,13 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
     given = {name: each for name, each in inputs.items() if each is not None}
     cluster = Cluster(config)
     try:
-        return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
-    except torch.OutOfMemoryError as error:
-        advice = "Lower --micro-batch-tokens, or add --activation-checkpointing, and continue with --resume."
-        raise RunStopped(f"The device ran out of memory. {advice}") from error
+        with cluster.together():
+            return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "Use LoRA or a smaller model, or shard it over several processes with --fsdp."
+        raise RunStopped(f"There is not enough memory for the weights and their optimiser. {advice}") from error
 
 
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:
@@ -104,9 +106,9 @@ def score(
     rewards.check(table)
     tokenizer = None
     if config.model:
-        from rlhf.model.loading import load_tokenizer
+        from rlhf.model.loading import Pretrained
 
-        tokenizer = load_tokenizer(config.model)
+        tokenizer = Pretrained(config.model, config.trust_remote_code).tokenizer()
 
     def tokens(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False) if tokenizer else NoTokens()

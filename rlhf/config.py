@@ -46,6 +46,8 @@ class ModelConfig(DataConfig):
     """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
     micro_batch_tokens: Count = 0
     """Tokens a forward pass. 0 chooses by memory. It never changes the result."""
+    trust_remote_code: bool = False
+    """Let models and reward models run the Python code that comes with them."""
 
     @property
     def parsed_template_kwargs(self) -> dict[str, Any]:
@@ -85,7 +87,16 @@ class TrainConfig(RunConfig, ModelConfig):
     adam_eps: PositiveAmount = 1e-8
     """AdamW's."""
     activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: a third more work, for far less memory."""
+    """Always recompute activations in the backward pass. By default that is done only where memory is short."""
+    fsdp: bool = False
+    """Shard weights, gradients and the optimiser over the processes, with FSDP2."""
+    export_best: bool = False
+    """Export the checkpoint that did best at the evaluations of --eval-every, and not the last."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.export_best and not (self.eval_every and self.eval_limit):
+            raise UserError("--export-best needs --eval-every, and held-out rows to evaluate on.")
 
     @property
     def learning_rate(self) -> float:

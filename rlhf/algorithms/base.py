@@ -1,22 +1,25 @@
-"""What the trainers share: an optimiser, and a way to run a step's work in micro-batches."""
+"""What the trainers share: an optimiser, a dispatcher for each step's work, and the export."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from classic.runtime.loop import Trainer
-from rlhf.config import TrainConfig
+from classic.runtime.terminal import say
+from classic.runtime.trainer import Trainer
+from rlhf.cluster import Cluster
+from rlhf.config import ModelConfig, TrainConfig
 from rlhf.data.sources import DataSource
 from rlhf.data.table import Table
-from rlhf.group import Unit
-from rlhf.learner import Cluster, Learner
-from rlhf.model.batching import micro_batches, share_of
-from rlhf.model.hardware import micro_batch_budget
-from rlhf.model.loading import ModelSource
+from rlhf.dispatcher import Dispatcher
+from rlhf.learner import Learner
+from rlhf.model.batching import MicroBatcher
+from rlhf.model.chat import Codec
+from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
+from rlhf.model.training import export_model
 from rlhf.rewards.mix import RewardSources
 
 
@@ -37,35 +40,55 @@ class Data:
     held_out: Table
 
 
+def pretrained_model(config: ModelConfig, inputs: Inputs) -> Pretrained:
+    return Pretrained(inputs.get("model", config.model), config.trust_remote_code)
+
+
 class ModelTrainer(Trainer):
     annealing_steps: int
     """Where the learning rate would reach 0, with --anneal-lr."""
 
-    def __init__(self, config: TrainConfig, cluster: Cluster, data: Data, network: Network, *others: nn.Module) -> None:
-        self.config, self.cluster, self.data, self.network = config, cluster, data, network
-        self.networks = [network]  # all that a micro-batch goes through
-        self.learner = Learner([network.model, *others], config, cluster)
+    def __init__(
+        self,
+        config: TrainConfig,
+        cluster: Cluster,
+        data: Data,
+        codec: Codec,
+        network: Network,
+        *others: Network | nn.Module,
+    ) -> None:
+        """`network` is exported. The `others` are trained beside it."""
+        self.config, self.cluster, self.data, self.codec, self.network = config, cluster, data, codec, network
+        self.exports_best = config.export_best
+        networks = [each for each in (network, *others) if isinstance(each, Network)]
+        if config.activation_checkpointing:
+            for each in networks:
+                each.recompute_activations()
+        modules = [each.model if isinstance(each, Network) else each for each in (network, *others)]
+        self.learner = Learner(modules, config, cluster)
+        self.dispatcher = Dispatcher(cluster, networks, self.learner, MicroBatcher(config.micro_batch_tokens))
         self.setup = {
             "data": f"{len(data.train)} rows, fingerprint {data.train.fingerprint}",
+            "held_out_data": f"{len(data.held_out)} rows, fingerprint {data.held_out.fingerprint}",
             "lr": config.learning_rate,
             "dtype": str(network.dtype).removeprefix("torch."),
             "path": "fast" if network.packed else "stock",
         }
+        if cluster.size > 1:
+            layout = "a shard of every weight (FSDP2)" if cluster.shards else "a whole model"
+            say(f"{cluster.size} processes, each with {layout}.")
 
     def descend(self) -> float:
         """Take the optimiser's step on the gradients so far, and return their norm."""
         remaining = 1 - self.step / self.annealing_steps if self.config.anneal_lr else 1
         return self.learner.step(self.config.learning_rate * remaining)
 
-    def my_batches(self, units: Sequence[Unit]) -> Iterator[list[int]]:
-        """This process's share of the work, as indices, a micro-batch at a time."""
-        mine = share_of(units, self.cluster.rank, self.cluster.size)
-        longest = max((len(each) for unit in units for each in unit), default=0)
-        budget = self.config.micro_batch_tokens or micro_batch_budget(
-            self.networks, longest, checkpointing=self.config.activation_checkpointing
-        )
-        for batch in micro_batches([units[index] for index in mine], budget, packed=self.network.packed):
-            yield mine[batch]
+    def prepare_export(self) -> None:
+        self.network = self.network.for_export()
+
+    def export(self, folder: Path) -> None:
+        export_model(self.network, folder)
+        self.codec.tokenizer.save_pretrained(folder)
 
     def state_dict(self) -> dict[str, Any]:
         return {"learner": self.learner.state_dict()}

@@ -1,18 +1,17 @@
 """DPO (Rafailov et al. 2023): Bradley-Terry on the implicit reward β log(current / reference)."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from classic.core.preference import bradley_terry
-from rlhf.algorithms.base import Inputs
+from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.offline import OfflineTrainer, load_data
+from rlhf.cluster import Cluster
 from rlhf.config import DPOConfig
 from rlhf.data.example import Example
 from rlhf.group import Unit
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.policy import Policy
 
@@ -25,8 +24,9 @@ class DPO(OfflineTrainer):
     encode = staticmethod(both_replies)
 
     def __init__(self, config: DPOConfig, cluster: Cluster, inputs: Inputs) -> None:
-        codec, data = load_data(config, inputs, "pairs", both_replies)
-        self.policy = Policy(inputs.get("model", config.model), codec, config, cluster)
+        pretrained = pretrained_model(config, inputs)
+        codec, data = load_data(config, inputs, pretrained, "pairs", both_replies)
+        self.policy = Policy(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.policy.network)
 
     def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
@@ -35,6 +35,3 @@ class DPO(OfflineTrainer):
         log_ratios = (self.network.logprobs(replies) - reference).split([len(reply.tokens) for reply in replies])
         chosen, rejected = self.config.beta * torch.stack([each.sum() for each in log_ratios]).view(-1, 2).T
         return {"loss": bradley_terry(chosen, rejected), "chosen": chosen, "rejected": rejected}
-
-    def export(self, folder: Path) -> None:
-        self.policy.export(folder)

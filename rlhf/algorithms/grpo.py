@@ -12,9 +12,10 @@ from classic.core.kl import k3, kl_penalty
 from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
 from classic.core.weights import loss_weights
 from rlhf.algorithms.base import Inputs
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap, sampler_logprobs
+from rlhf.cluster import Cluster
 from rlhf.config import GRPOConfig, Objective
-from rlhf.learner import Cluster
+from rlhf.dispatcher import Measures
 from rlhf.rewards.mix import mean
 from rlhf.rollout.collector import Group, Sample
 
@@ -46,7 +47,7 @@ class _Item:
 
     sample: Sample
     advantage: float
-    old: Tensor | None = None
+    old: Tensor
     reference: Tensor | None = None
 
 
@@ -89,7 +90,7 @@ class GRPO(OnlineTrainer):
             leave_one_out=self.objective.leave_one_out,
         )
         return [
-            _Item(sample, advantage)
+            _Item(sample, advantage, old=sampler_logprobs([sample]))
             for group, row in zip(groups, advantages.tolist(), strict=True)
             for sample, advantage in zip(group, row, strict=True)
             if sample.reply.finished or not self.objective.ignore_unfinished
@@ -99,36 +100,38 @@ class GRPO(OnlineTrainer):
         """One update. The weights are fixed first, so what is skipped or split afterwards changes nothing."""
         objective, temperature, device = self.objective, self.config.temperature, self.network.device
         all_lengths = torch.tensor([len(item.sample.reply.tokens) for item in items])
-        weights = loss_weights(all_lengths, objective.loss_average, self.config.max_new_tokens)
         useful = [index for index, item in enumerate(items) if item.advantage or objective.kl_coef]
-        loss_sum, kl_sum, gap = torch.zeros(3, device=device)
+        weights = loss_weights(all_lengths, objective.loss_average, self.config.max_new_tokens)[useful]
+        items, lengths = [items[index] for index in useful], all_lengths[useful].long()
+        samples = [item.sample for item in items]
+        if objective.kl_coef and items and items[0].reference is None:
+            references = self.reference_logprobs(samples, temperature).split(lengths.tolist())
+            for item, reference in zip(items, references, strict=True):
+                item.reference = reference
 
-        for batch in self.my_batches([[items[index].sample.continuation] for index in useful]):
-            indices = [useful[index] for index in batch]
-            members = [items[index] for index in indices]
-            continuations = [item.sample.continuation for item in members]
-            lengths = all_lengths[indices].to(device)
-            sampler = self.sampler_logprobs([item.sample for item in members])
-            # Each pass splits a minibatch in the same way, so its first member can keep the micro-batch's.
-            keeper = members[0]
-            if objective.kl_coef and keeper.reference is None:
-                keeper.reference = self.policy.reference_logprobs(continuations, temperature)
-            current = self.network.logprobs(continuations, temperature)
-            if keeper.old is None:
-                keeper.old = current.detach() if is_first else sampler
-
+        def work(batch: slice) -> Measures:
+            members, sizes = items[batch], lengths[batch].to(device)
+            current = self.network.logprobs([sample.continuation for sample in samples[batch]], temperature)
+            sampler = sampler_logprobs(samples[batch]).to(device)
+            old = current.detach() if is_first else _joined([item.old for item in members], device)
+            reference = _joined([item.reference for item in members], device) if objective.kl_coef else None
             advantages = torch.tensor([item.advantage for item in members], device=device)
-            losses = token_losses(objective, current, keeper.old, sampler, keeper.reference, advantages, lengths)
-            loss = (losses * weights[indices].to(device).repeat_interleave(lengths)).sum()
-            loss.backward()
+            losses = token_losses(objective, current, old, sampler, reference, advantages, sizes)
+            return {"loss": losses * weights[batch].to(device).repeat_interleave(sizes), "current": current}
 
-            loss_sum += loss.detach()
-            gap = gap.maximum((current.detach() - sampler).abs().max())
-            if keeper.reference is not None:
-                kl_sum += k3(current.detach(), keeper.reference).sum()
+        measures = self.dispatcher.run([[sample.continuation] for sample in samples], work)
+        current, kl = measures["current"], 0.0
+        if is_first:  # these are the policy's own log-probs from before it moved, which beat the sampler's
+            for item, old in zip(items, current.split(lengths.tolist()), strict=True):
+                item.old = old
+        if objective.kl_coef and items:
+            kl = k3(current, _joined([item.reference for item in items], current.device)).mean().item()
+        gap = largest_gap(current, sampler_logprobs(samples))
+        return {"loss": measures["loss"].sum().item(), "kl": kl, "grad_norm": self.descend(), "sampler_gap": gap}
 
-        kl = kl_sum.item() / max(int(all_lengths.sum()), 1)
-        return self.finish_update({"loss": loss_sum.item(), "kl": kl}, gap.item())
+
+def _joined(parts: list[Any], device: torch.device) -> Tensor:
+    return torch.cat(parts).to(device)
 
 
 def _has_signal(group: Group) -> bool:

@@ -10,30 +10,32 @@ import torch
 from torch import Tensor
 
 from classic.runtime.errors import UserError
-from classic.runtime.loop import Outcome
 from classic.runtime.terminal import say
+from classic.runtime.trainer import Line, Outcome
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer
+from rlhf.cluster import Cluster
 from rlhf.config import OfflineConfig
 from rlhf.data.example import Example, Kind
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
 from rlhf.data.table import Table
+from rlhf.dispatcher import Measures
 from rlhf.group import Unit
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec, which_fit
-from rlhf.model.loading import load_config
+from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
 from rlhf.preferences import agreement, wins
 
 Encode = Callable[[Codec, Example], Unit]
 
 
-def load_data(config: OfflineConfig, inputs: Inputs, kind: Kind, encode: Encode) -> tuple[Codec, Data]:
+def load_data(
+    config: OfflineConfig, inputs: Inputs, pretrained: Pretrained, kind: Kind, encode: Encode
+) -> tuple[Codec, Data]:
     """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
     tables = load_tables(config, kind, inputs.get("data"), inputs.get("eval_data"))
-    source = inputs.get("model", config.model)
-    codec = Codec.of(config, source, inputs.get("tokenizer"))
-    limit = min(config.max_length, context_length(load_config(source)), codec.tokenizer.model_max_length)
+    codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
+    limit = min(config.max_length, context_length(pretrained.config), codec.tokenizer.model_max_length)
 
     def fitting(table: Table, name: str) -> Table:
         fits = np.fromiter(which_fit(table, lambda each: max(map(len, encode(codec, each))), limit), bool)
@@ -51,12 +53,12 @@ def load_data(config: OfflineConfig, inputs: Inputs, kind: Kind, encode: Encode)
 
 class OfflineTrainer(ModelTrainer):
     shown: tuple[str, ...] = ("loss", "accuracy")
+    goal = "accuracy"
     config: Any
     encode: Encode
 
     def __init__(self, config: OfflineConfig, cluster: Cluster, data: Data, codec: Codec, network: Network) -> None:
-        super().__init__(config, cluster, data, network)
-        self.codec = codec
+        super().__init__(config, cluster, data, codec, network)
         self.steps_an_epoch = math.ceil(len(data.train) / config.batch_size)
         planned = math.ceil(config.epochs * self.steps_an_epoch)
         self.last_step = config.steps or planned
@@ -81,6 +83,14 @@ class OfflineTrainer(ModelTrainer):
         self.step += 1
         return Outcome(figures)
 
+    def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
+        if any(line["grad_norm"] != 0 for line in recent):
+            return {}
+        advice = "The loss is saturated: start again with a lower --lr, or fewer --epochs."
+        return {
+            "signal": f"The gradient was exactly 0 in the last {len(recent)} steps, so nothing was learned. {advice}"
+        }
+
     @torch.no_grad()
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
@@ -100,17 +110,12 @@ class OfflineTrainer(ModelTrainer):
         # Neighbours share their prefixes in a pack, and their padding on the stock path.
         keys = [unit[0].prompt if self.network.packed else [max(map(len, unit))] for unit in units]
         order = sorted(range(len(units)), key=keys.__getitem__)
-        mine = []
-        for batch in self.my_batches([units[index] for index in order]):
-            indices = [order[each] for each in batch]
-            measured = self.measure([examples[index] for index in indices], [units[index] for index in indices])
-            if torch.is_grad_enabled():
-                (measured["loss"].sum() / terms).backward()
-            mine.append((indices, {name: values.tolist() for name, values in measured.items()}))
+        examples, units = [examples[index] for index in order], [units[index] for index in order]
 
-        measures: dict[str, np.ndarray] = {}
-        for share in self.cluster.gather(mine):
-            for indices, part in share:
-                for name, values in part.items():
-                    measures.setdefault(name, np.zeros(len(units)))[indices] = values
-        return float(measures["loss"].sum() / terms), measures
+        def work(batch: slice) -> Measures:
+            measures = self.measure(examples[batch], units[batch])
+            return measures | {"loss": measures["loss"] / terms}
+
+        back = np.argsort(order)
+        measures = {name: each.double().numpy()[back] for name, each in self.dispatcher.run(units, work).items()}
+        return float(measures["loss"].sum()), measures | {"loss": measures["loss"] * terms}

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from classic.core.kl import k3
-from classic.runtime.loop import Outcome
 from classic.runtime.terminal import say
-from rlhf.algorithms.base import Data, Inputs, ModelTrainer
+from classic.runtime.trainer import Line, Outcome
+from rlhf.algorithms.base import Data, Inputs, ModelTrainer, pretrained_model
+from rlhf.algorithms.concerns import online_concerns
+from rlhf.cluster import Cluster
 from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec, which_fit
-from rlhf.model.loading import load_config
-from rlhf.model.network import context_length
+from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
 from rlhf.rewards.mix import RewardMix, mean
 from rlhf.rollout.collector import Collector, Group, Sample, summarise
@@ -49,21 +48,22 @@ class OnlineJob:
         if judge and held_out:
             judge.check(held_out)
 
-        source = inputs.get("model", config.model)
-        codec = Codec.of(config, source, inputs.get("tokenizer"))
-        context = context_length(load_config(source))
+        pretrained = pretrained_model(config, inputs)
+        codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
+        context = context_length(pretrained.config)
         # `codec.prompt` refuses a prompt that is too long, and this is better found now than hours in.
         all(which_fit(chain(train, held_out), lambda each: len(codec.prompt(each, context)), context - 1))
-        return cls(cluster, Data(train, held_out), rewards, judge, Policy(source, codec, config, cluster))
+        return cls(cluster, Data(train, held_out), rewards, judge, Policy(pretrained, codec, config, cluster))
 
 
 class OnlineTrainer(ModelTrainer):
     shown = ("reward", "kl", "finished", "length")
+    goal = "reward"
     config: OnlineConfig
 
-    def __init__(self, config: OnlineConfig, job: OnlineJob, *others: nn.Module) -> None:
+    def __init__(self, config: OnlineConfig, job: OnlineJob, *others: Network | nn.Module) -> None:
         self.policy, self.rewards = job.policy, job.rewards
-        super().__init__(config, job.cluster, job.data, job.policy.network, *others)
+        super().__init__(config, job.cluster, job.data, job.policy.codec, job.policy.network, *others)
         self.collector = Collector(
             self.network, job.policy.codec, job.rewards, job.judge, job.cluster, config.max_new_tokens
         )
@@ -87,12 +87,14 @@ class OnlineTrainer(ModelTrainer):
         groups = self.rollout()
         samples = list(chain.from_iterable(groups))
         tokens = sum(len(sample.reply.tokens) for sample in samples)
-        if all(sample.score.total is None for sample in samples):
+        totals = np.array([sample.score.total for sample in samples if sample.score.total is not None])
+        if not len(totals):
             say(f"No completion of step {self.step + 1} has a reward, so there is nothing to learn from it.")
         logged = self.cluster.gather(self.rewards.logged())
         figures = {
             **{name: mean(each.get(name) for each in logged) for share in logged for name in share},
             **summarise(samples),
+            "reward_std": float(np.std(totals - totals[0])) if len(totals) else None,  # exactly 0 if all are equal
             "completion_tokens": tokens,
             # The mean surprise of a model's own samples estimates its entropy, at no cost.
             "entropy": -sum(sum(sample.sampler_logprobs) for sample in samples) / tokens,
@@ -110,24 +112,22 @@ class OnlineTrainer(ModelTrainer):
             for index in random.permutation(len(parts)):
                 yield parts[index].tolist()
 
-    def sampler_logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        logprobs = [each for sample in samples for each in sample.sampler_logprobs]
-        return torch.tensor(logprobs, device=self.network.device)
-
-    def finish_update(self, sums: dict[str, float], sampler_gap: float) -> dict[str, Any]:
-        """Take the optimiser's step, and add this process's figures to the others'."""
-        all_sums, gaps = zip(*self.cluster.gather((sums, sampler_gap)), strict=True)
-        totals = {name: sum(each[name] for each in all_sums) for name in sums}
-        return totals | {"grad_norm": self.descend(), "sampler_gap": max(gaps)}
+    @torch.no_grad()
+    def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> Tensor:
+        """→ [N]."""
+        texts = [sample.continuation for sample in samples]
+        measures = self.dispatcher.run(
+            [[text] for text in texts],
+            lambda batch: {"reference": self.policy.reference_logprobs(texts[batch], temperature)},
+        )
+        return measures["reference"]
 
     def measure_kl(self, samples: Sequence[Sample], temperature: float) -> float:
         """KL(policy‖reference) a token, from samples of the policy as it stands."""
-        total = 0.0
-        for batch in self.my_batches([[sample.continuation] for sample in samples]):
-            members = [samples[index] for index in batch]
-            reference = self.policy.reference_logprobs([each.continuation for each in members], temperature)
-            total += k3(self.sampler_logprobs(members), reference).sum().item()
-        return sum(self.cluster.gather(total)) / sum(len(sample.reply.tokens) for sample in samples)
+        return k3(sampler_logprobs(samples), self.reference_logprobs(samples, temperature)).mean().item()
+
+    def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
+        return online_concerns(recent, self.config.max_new_tokens)
 
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
@@ -148,8 +148,14 @@ class OnlineTrainer(ModelTrainer):
         super().load_state_dict(state)
         self.prompts_used = state["prompts_used"]
 
-    def export(self, folder: Path) -> None:
-        self.policy.export(folder)
+
+def sampler_logprobs(samples: Sequence[Sample]) -> Tensor:
+    """→ [N]."""
+    return torch.tensor([each for sample in samples for each in sample.sampler_logprobs])
+
+
+def largest_gap(current: Tensor, sampler: Tensor) -> float:
+    return (current - sampler).abs().max().item() if len(current) else 0.0
 
 
 def combine_updates(updates: list[dict[str, Any]]) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from classic.core.kl import KLController, k1, k3
 from classic.core.policy import clipped_surrogate
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
-from rlhf.algorithms.base import Inputs
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates
+from rlhf.algorithms.base import Inputs, pretrained_model
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap, sampler_logprobs
+from rlhf.cluster import Cluster
 from rlhf.config import PPOConfig
-from rlhf.learner import Cluster
+from rlhf.dispatcher import Measures
 from rlhf.model.critic import SeparateCritic, SharedCritic
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
@@ -36,9 +37,7 @@ class PPO(OnlineTrainer):
     def __init__(self, config: PPOConfig, cluster: Cluster, inputs: Inputs) -> None:
         job = OnlineJob.load(config, cluster, inputs)
         self.critic, origin = _make_critic(config, job, inputs)
-        super().__init__(config, job, self.critic.module)
-        if isinstance(self.critic, SeparateCritic):
-            self.networks.append(self.critic.scorer.network)
+        super().__init__(config, job, self.critic.trained)
         self.controller = KLController(config.kl_coef, config.kl_target)
         self.setup["critic"] = origin
 
@@ -50,7 +49,7 @@ class PPO(OnlineTrainer):
         lengths = torch.tensor([len(sample.reply.tokens) for sample in samples])
         scores = [(each.score.total or 0.0) - config.unfinished_penalty * (not each.reply.finished) for each in samples]
         # The sampler is the policy that acted, so its log-probs are the old ones, with no pass to get them.
-        old = self.sampler_logprobs(samples).cpu()
+        old = sampler_logprobs(samples)
         reference, values = self.reference_and_values(samples)
         penalties = self.controller.coef * k1(old, reference)
         advantages = token_advantages(config, torch.tensor(scores), penalties, values, lengths)
@@ -65,31 +64,30 @@ class PPO(OnlineTrainer):
         return combine_updates(updates) | figures | {"value_loss": mean(each["value_loss"] for each in updates)}
 
     @torch.no_grad()
-    def reference_and_values(self, samples: Sequence[Sample]) -> Tensor:
-        """→ [2, N]. Shares are consecutive runs, so joining them in rank order restores the order."""
-        mine = []
-        for batch in self.my_batches([[sample.continuation] for sample in samples]):
-            continuations = [samples[index].continuation for index in batch]
-            reference = self.policy.reference_logprobs(continuations, self.config.temperature)
-            mine.append(torch.stack([reference, self.critic.values(continuations)]).cpu().numpy())
-        return torch.cat([torch.from_numpy(part) for share in self.cluster.gather(mine) for part in share], 1)
+    def reference_and_values(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        """→ twice [N]."""
+        texts = [sample.continuation for sample in samples]
+        measures = self.dispatcher.run(
+            [[text] for text in texts], lambda batch: {"values": self.critic.values(texts[batch])}
+        )
+        return self.reference_logprobs(samples, self.config.temperature), measures["values"]
 
     def train_on(self, samples: Sequence[Sample], by_sample: Sequence[Tensor]) -> dict[str, Any]:
         """One update. Each sample comes with its old log-probs, old values, advantages and returns."""
-        config, device = self.config, self.network.device
+        config, texts = self.config, [sample.continuation for sample in samples]
         weight = loss_weights(torch.tensor([len(each) for each in by_sample]), "token")[0].item()
-        sums, gap = torch.zeros(2, device=device), torch.zeros((), device=device)
-        for batch in self.my_batches([[sample.continuation] for sample in samples]):
-            old, old_values, advantages, returns = torch.cat([by_sample[index] for index in batch]).to(device).T
-            continuations = [samples[index].continuation for index in batch]
-            current, values = self.critic.logprobs_and_values(continuations, config.temperature)
-            policy_loss = weight * clipped_surrogate(current - old, advantages, config.clip, config.clip).sum()
-            value_loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip).sum()
-            loss = policy_loss + config.value_coef * value_loss
-            loss.backward()
-            sums += torch.stack([loss, value_loss]).detach()
-            gap = gap.maximum((current.detach() - old).abs().max())
-        return self.finish_update(dict(zip(("loss", "value_loss"), sums.tolist(), strict=True)), gap.item())
+
+        def work(batch: slice) -> Measures:
+            old, old_values, advantages, returns = torch.cat([*by_sample[batch]]).to(self.network.device).T
+            current, values = self.critic.logprobs_and_values(texts[batch], config.temperature)
+            policy_loss = weight * clipped_surrogate(current - old, advantages, config.clip, config.clip)
+            value_loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
+            return {"loss": policy_loss + config.value_coef * value_loss, "value_loss": value_loss, "current": current}
+
+        measures = self.dispatcher.run([[text] for text in texts], work)
+        figures = {name: measures[name].sum().item() for name in ("loss", "value_loss")}
+        gap = largest_gap(measures["current"], sampler_logprobs(samples))
+        return figures | {"grad_norm": self.descend(), "sampler_gap": gap}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"controller": self.controller.state_dict()}
@@ -108,9 +106,7 @@ def _make_critic(config: PPOConfig, job: OnlineJob, inputs: Inputs) -> tuple[Sha
         if isinstance(reward, ModelReward) and reward.label is None and reward.reads_tokens_of(policy)
     ]
     if config.critic == "shared" or (config.critic == "auto" and not kindred):
-        return SharedCritic(policy.network), "a head on the policy"
-    source, codec = (
-        (kindred[0].source, kindred[0].codec) if kindred else (inputs.get("model", config.model), policy.codec)
-    )
-    scorer = Scorer.trainable(source, codec, config, cluster.device, cluster.dtype)
+        return SharedCritic(policy.network, cluster), "a head on the policy"
+    pretrained = kindred[0].pretrained if kindred else pretrained_model(config, inputs)
+    scorer = Scorer.trainable(pretrained, kindred[0].codec if kindred else policy.codec, config, cluster)
     return SeparateCritic(policy.network, scorer), f"a copy of the {'reward model' if kindred else 'policy'}"

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from classic.core.preference import bradley_terry, centring
 from classic.runtime.errors import UserError
-from classic.runtime.loop import Outcome
 from classic.runtime.terminal import say
-from rlhf.algorithms.base import Inputs
+from classic.runtime.trainer import Outcome
+from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.offline import OfflineTrainer, load_data
+from rlhf.cluster import Cluster
 from rlhf.config import RewardConfig
 from rlhf.data.columns import brief
 from rlhf.data.example import Example
 from rlhf.data.order import shuffled_rows
 from rlhf.group import Continuation, Tokens, Unit
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.scorer import Scorer
+from rlhf.model.sharding import laid_out_like
 
 
 def both_texts(codec: Codec, example: Example) -> Unit:
@@ -32,10 +33,13 @@ class RewardModel(OfflineTrainer):
     encode = staticmethod(both_texts)
 
     def __init__(self, config: RewardConfig, cluster: Cluster, inputs: Inputs) -> None:
-        codec, data = load_data(config, inputs, "pairs", both_texts)
+        pretrained = pretrained_model(config, inputs)
+        codec, data = load_data(config, inputs, pretrained, "pairs", both_texts)
         for example in chain(data.train, data.held_out):
             _margin(example, config.margin)
-        self.scorer = Scorer.trainable(inputs.get("model", config.model), codec, config, cluster.device, cluster.dtype)
+        if not pretrained.is_reward_model:
+            codec = codec.ending_with_the_turn()
+        self.scorer = Scorer.trainable(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.scorer.network)
 
     def losses(self, examples: Sequence[Example], chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -63,12 +67,8 @@ class RewardModel(OfflineTrainer):
         say(f"Fitting the score head on {len(examples):,} pairs first.")
         units = [both_texts(self.codec, example) for example in examples]
         with torch.no_grad():
-            mine = [
-                self.scorer.features(_texts([units[index] for index in batch])).cpu().numpy()
-                for batch in self.my_batches(units)
-            ]
-        features = torch.cat([torch.from_numpy(part) for share in self.cluster.gather(mine) for part in share])
-        chosen, rejected = features.double().unflatten(0, (-1, 2)).unbind(1)
+            found = self.dispatcher.run(units, lambda batch: {"features": self.scorer.features(_texts(units[batch]))})
+        chosen, rejected = found["features"].double().unflatten(0, (-1, 2)).unbind(1)
 
         # A Gaussian prior under which a pair's scores differ by about 1, so that there is no strength to tune.
         precision = (chosen - rejected).square().sum(1).mean()
@@ -82,10 +82,13 @@ class RewardModel(OfflineTrainer):
             return total.detach()
 
         solver.step(objective)
-        self.network.model.score.weight.data.copy_(weight.detach())
+        head = self.learner.weights["0.score.weight"].detach()
+        head.copy_(laid_out_like(head, weight.detach().float()[None]))
 
     def export(self, folder: Path) -> None:
-        self.scorer.export(folder)
+        super().export(folder)
+        if not self.codec.is_chat:  # so that it is scored as it was trained
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
 
 
 def _texts(units: Sequence[Unit]) -> list[Tokens]:

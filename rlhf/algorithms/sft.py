@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from classic.runtime.errors import UserError
-from rlhf.algorithms.base import Inputs
+from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.offline import OfflineTrainer, load_data
+from rlhf.cluster import Cluster
 from rlhf.config import SFTConfig
 from rlhf.data.example import Example
 from rlhf.group import Unit
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
 from rlhf.model.policy import Policy
 
@@ -34,11 +33,13 @@ def assistant_turns(codec: Codec, example: Example) -> Unit:
 
 class SFT(OfflineTrainer):
     shown = ("loss",)
+    goal = "loss"
     encode = staticmethod(assistant_turns)
 
     def __init__(self, config: SFTConfig, cluster: Cluster, inputs: Inputs) -> None:
-        codec, data = load_data(config, inputs, "completions", assistant_turns)
-        self.policy = Policy(inputs.get("model", config.model), codec, config, cluster, with_reference=False)
+        pretrained = pretrained_model(config, inputs)
+        codec, data = load_data(config, inputs, pretrained, "completions", assistant_turns)
+        self.policy = Policy(pretrained, codec, config, cluster, with_reference=False)
         super().__init__(config, cluster, data, codec, self.policy.network)
 
     def terms_in(self, units: Sequence[Unit]) -> int:
@@ -48,6 +49,3 @@ class SFT(OfflineTrainer):
         logprobs = self.network.logprobs([turn for unit in units for turn in unit])
         by_example = logprobs.split([self.terms_in([unit]) for unit in units])
         return {"loss": -torch.stack([each.sum() for each in by_example])}
-
-    def export(self, folder: Path) -> None:
-        self.policy.export(folder)

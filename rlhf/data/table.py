@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from classic.runtime.files import writing
 from rlhf.data.example import Example
 
 HELD_OUT_SHARE = 0.1
@@ -29,7 +30,8 @@ class Table:
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Table":
         offsets, keys, digest = array("q", [0]), array("Q"), hashlib.blake2b(digest_size=8)
-        with tempfile.TemporaryFile() as file:
+        place = f"the data's table in {tempfile.gettempdir()} (TMPDIR names another place)"
+        with writing(place), tempfile.TemporaryFile() as file:
             for example in examples:
                 offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
                 keys.append(example.prompt_key())

@@ -2,8 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from rlhf.group import Tokens, Unit, shared_length
+from rlhf.model.hardware import micro_batch_budget
+from rlhf.model.network import Network
 
 
 def micro_batches(units: Sequence[Unit], budget: int, *, packed: bool) -> list[slice]:
@@ -24,15 +29,39 @@ def micro_batches(units: Sequence[Unit], budget: int, *, packed: bool) -> list[s
     return [*batches, slice(start, len(units))] if units else []
 
 
-def share_of(units: Sequence[Unit], rank: int, ranks: int) -> list[int]:
+@dataclass
+class MicroBatcher:
+    """Sizes micro-batches from memory, and remembers having run out of it."""
+
+    requested: int = 0
+    """--micro-batch-tokens."""
+    ceiling: float = math.inf
+    _largest: int = 0
+
+    def split(self, units: Sequence[Unit], networks: Sequence[Network]) -> list[slice]:
+        longest = max((len(each) for unit in units for each in unit), default=0)
+        budget = int(min(self.requested or micro_batch_budget(networks, longest), self.ceiling))
+        batches = micro_batches(units, budget, packed=networks[0].packed)
+        divisible = (units[batch] for batch in batches if batch.stop - batch.start > 1)
+        self._largest = min(budget, max((longest * sum(map(len, batch)) for batch in divisible), default=0))
+        return batches
+
+    def shrink(self) -> str | None:
+        """Halve the micro-batches of the last split and say so, unless each was already a single unit."""
+        if not self._largest:
+            return None
+        self.ceiling = max(1, self._largest // 2)
+        return f"micro-batches of {self.ceiling:,} tokens"
+
+
+def share_of(units: Sequence[Unit], rank: int, ranks: int) -> slice:
     """One process's part: a consecutive run, so that groups stay together, of about equal tokens."""
-    costs = _added_tokens(units)
-    share, done, total = [], 0, sum(costs)
-    for index, cost in enumerate(costs):
-        if int((done + cost / 2) * ranks / total) == rank:
-            share.append(index)
-        done += cost
-    return share
+    if ranks == 1:
+        return slice(0, len(units))
+    costs = np.array(_added_tokens(units))
+    middles = costs.cumsum() - costs / 2
+    start, stop = np.searchsorted(middles * ranks, costs.sum() * np.array([rank, rank + 1])).tolist()
+    return slice(start, stop)
 
 
 def _added_tokens(units: Sequence[Unit]) -> list[int]:

@@ -1,7 +1,8 @@
 """Between text and token ids. Every trainer, reward model and rollout encodes through here."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from classic.runtime.terminal import say
 from rlhf.config import ModelConfig
 from rlhf.data.example import Example, Message
 from rlhf.group import Continuation, Tokens, shared_length
-from rlhf.model.loading import ModelSource, load_tokenizer
+from rlhf.model.loading import Pretrained
 
 _STAND_IN = "TANDEM-REPLY"
 
@@ -29,11 +30,12 @@ class Codec:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: ModelConfig, source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> "Codec":
+    def of(cls, config: ModelConfig, pretrained: Pretrained, tokenizer: PreTrainedTokenizerBase | None) -> "Codec":
+        source = pretrained.source
         earlier = Path(source, "config.json") if isinstance(source, str) else None
         if earlier and earlier.is_file() and read_record(earlier).get("raw_text") and not config.raw_text:
             say(f"{source} was trained with --raw-text, and this run is not.")
-        return cls(tokenizer or load_tokenizer(source), config.raw_text, config.parsed_template_kwargs)
+        return cls(tokenizer or pretrained.tokenizer(), config.raw_text, config.parsed_template_kwargs)
 
     @property
     def is_chat(self) -> bool:
@@ -65,10 +67,33 @@ class Codec:
         """The special token that the template closes a reply with. A base model's stop ids may lack it."""
         if not self.is_chat:
             return None
-        text = self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat")
-        closing = self.tokenizer.encode(text.rpartition(_STAND_IN)[2], add_special_tokens=False)
+        closing = self.tokenizer.encode(self._closing(), add_special_tokens=False)
         added = self.tokenizer.added_tokens_decoder
         return next((token for token in closing if token in added and added[token].special), None)
+
+    def ending_with_the_turn(self) -> "Codec":
+        """For a new reward model, which is read at its last token that is not the pad: make that the end of turn.
+
+        Templates often put a newline after it, where the last layer is busy with the next speaker's name and
+        says much less about the reply. The change is in the tokenizer, so stock transformers follows it too.
+        """
+        if (end_of_turn := self.end_of_turn()) is None:
+            return self
+        tokenizer = copy.deepcopy(self.tokenizer)
+        if self._closing() != self._closing().rstrip():
+            original = tokenizer.get_chat_template().removesuffix("\n")  # as Jinja does with a whole template
+            tokenizer.chat_template = "{% set text %}" + original + "{% endset %}{{ text.rstrip() }}"
+        if tokenizer.pad_token_id in (None, end_of_turn):
+            spare = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+            pad = next((index for index in spare if index != end_of_turn), end_of_turn)
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+        return replace(self, tokenizer=tokenizer)
+
+    def _closing(self) -> str:
+        """What the template writes after a reply."""
+        return self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat").rpartition(_STAND_IN)[
+            2
+        ]
 
     def encode(self, text: str) -> Tokens:
         """Token ids with one BOS: the chat template's own, or for plain text the tokenizer's."""

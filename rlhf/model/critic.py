@@ -5,26 +5,30 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from rlhf.cluster import Cluster
 from rlhf.group import Continuation
 from rlhf.model.network import Network
 from rlhf.model.scorer import Scorer
+from rlhf.model.sharding import shard_head
 
 
 class SharedCritic:
     """A linear head on the policy's last hidden states, so that one pass gives log-probs and values."""
 
-    def __init__(self, policy: Network) -> None:
+    def __init__(self, policy: Network, cluster: Cluster) -> None:
         self.policy = policy
-        self.module = nn.utils.skip_init(nn.Linear, policy.head.projection.in_features, 1, device=policy.device)
-        for weight in self.module.parameters():
+        self.trained = nn.utils.skip_init(nn.Linear, policy.head.projection.in_features, 1, device=policy.device)
+        for weight in self.trained.parameters():
             nn.init.zeros_(weight)
+        if cluster.shards:
+            shard_head(self.trained, cluster.mesh)
 
     def values(self, continuations: Sequence[Continuation]) -> Tensor:
-        return self.module(self.policy.states(continuations).float()).squeeze(1)
+        return self.trained(self.policy.states(continuations).float()).squeeze(1)
 
     def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
         states = self.policy.states(continuations)
-        return self.policy.logprobs(continuations, temperature, states), self.module(states.float()).squeeze(1)
+        return self.policy.logprobs(continuations, temperature, states), self.trained(states.float()).squeeze(1)
 
 
 @dataclass
@@ -33,8 +37,8 @@ class SeparateCritic:
     scorer: Scorer
 
     @property
-    def module(self) -> nn.Module:
-        return self.scorer.network.model
+    def trained(self) -> Network:
+        return self.scorer.network
 
     def values(self, continuations: Sequence[Continuation]) -> Tensor:
         return self.scorer.values(continuations)

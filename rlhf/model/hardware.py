@@ -5,14 +5,15 @@ They rest on total memory, never on what is free, so that a run repeats exactly.
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 import torch
 
-from rlhf.model.layers import linear_layers, weight_and_bias
 from rlhf.model.network import Network
 
 _GB = 2**30
+_CONTAINER_LIMITS = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
 
 
 def choose_dtype(requested: str, device: torch.device) -> torch.dtype:
@@ -23,30 +24,38 @@ def choose_dtype(requested: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def spare_bytes(networks: Sequence[Network]) -> int:
-    """This process's memory, less weights, gradients, Adam's moments and a reference or inference copy."""
-    device = networks[0].device
+def total_bytes(device: torch.device) -> int:
+    """This process's share of the device's memory, or of its container's limit."""
     if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    weights = (weight for network in networks for weight in network.model.parameters())
-    return max(total - sum(each.nbytes * (6 if each.requires_grad else 2) for each in weights), _GB)
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
+    total = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def micro_batch_budget(networks: Sequence[Network], longest: int, *, checkpointing: bool = False) -> int:
-    """Tokens a micro-batch that goes through all these networks, where the longest sequence has `longest`."""
-    per_token = sum(_bytes_a_token(network, checkpointing) for network in networks)
+def spare_bytes(networks: Sequence[Network]) -> int:
+    """What is left beside weights, gradients, Adam's moments and a reference or inference copy."""
+    held = sum(network.footprint.held for network in networks)
+    return max(total_bytes(networks[0].device) - held, _GB)
+
+
+def tokens_that_fit(networks: Sequence[Network]) -> int:
+    """In a micro-batch that goes through all these networks and back, with half the spare memory to spare."""
+    return int(spare_bytes(networks) / 2 / sum(map(_bytes_a_token, networks)))
+
+
+def micro_batch_budget(networks: Sequence[Network], longest: int) -> int:
+    """Tokens a micro-batch, where the longest sequence has `longest`."""
     # Past these sizes products get no faster, but long prompts need room for several continuations.
     enough = 16384 if networks[0].device.type == "cuda" else 768 // len(networks)
-    return max(1, min(max(enough, 2 * longest), int(spare_bytes(networks) / 2 / per_token)))
+    return max(1, min(max(enough, 2 * longest), tokens_that_fit(networks)))
 
 
-def _bytes_a_token(network: Network, checkpointing: bool) -> float:
+def _bytes_a_token(network: Network) -> float:
     config = network.model.config.get_text_config()
     # What is kept for the backward pass is close to 1.3 times the products' inputs and outputs.
-    floats = 1.3 * sum(sum(weight_and_bias(layer)[0].shape) for layer in linear_layers(network.model.base_model))
-    if checkpointing:
+    floats = 1.3 * network.footprint.widths
+    if network.recomputes:
         floats = floats / config.num_hidden_layers + config.num_hidden_layers * config.hidden_size
     logits = 16 * config.vocab_size if not network.packed and network.model.can_generate() else 0
     return floats * (4 if network.dtype == torch.float32 else 3) + logits

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -39,7 +40,7 @@ def use_fast_products(model: nn.Module) -> None:
 def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     output = linear(rows, *weight_and_bias(layer))
-    if isinstance(layer, LoraLinear) and not layer.disable_adapters:
+    if isinstance(layer, LoraLinear):
         # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
         down, up = _adapter(layer)
         output.addmm_(linear(rows, down), up.T.to(output.dtype))
@@ -69,7 +70,7 @@ def frozen(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 def _frozen_forward(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     weight, bias = weight_and_bias(layer)
     bias = None if bias is None else bias.to(dtype)
-    if not isinstance(layer, LoraLinear) or layer.disable_adapters:
+    if not isinstance(layer, LoraLinear):
         return frozen_linear(weight.to(dtype), bias)
     down, up = _adapter(layer)
     if dtype == torch.float32:
@@ -79,11 +80,33 @@ def _frozen_forward(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], 
     return lambda inputs: base(inputs).add_(linear(linear(inputs, down), up))
 
 
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """PEFT's own switch also flips `requires_grad`, which FSDP does not expect to change."""
+    adapted = [layer for layer in linear_layers(model) if isinstance(layer, LoraLinear)]
+    try:
+        for layer in adapted:
+            layer.forward = partial(_forward, layer.base_layer)
+        yield
+    finally:
+        for layer in adapted:
+            layer.forward = partial(_forward, layer)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def checkpoint_activations(model: nn.Module) -> None:
     """Recompute each block in the backward pass.
 
     transformers' own switch works only in training mode, which would turn dropout on.
     """
-    for block in model.modules():
-        if isinstance(block, GradientCheckpointingLayer):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+    for block in blocks_of(model):
+        block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

@@ -4,6 +4,8 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -46,119 +48,153 @@ def locate(name: str) -> str:
     return str(path) if path.exists() else name
 
 
-def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
-    name = source if isinstance(source, str) else source.name_or_path
-    if not name and not isinstance(source, str):
-        raise UserError("This model object has no folder to read a tokenizer from. Pass `tokenizer=` too.")
-    place = locate(name)
-    with _explained(name):
-        adapter = _adapter_settings(place)
-        if adapter and not cached_file(place, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
-            return load_tokenizer(adapter["base_model_name_or_path"])
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    # Given a folder with no tokenizer, transformers makes up an empty one.
-    if not tokenizer.encode("a 1", add_special_tokens=False):
-        raise UserError(f"{name} has no tokenizer. Save one there with `tokenizer.save_pretrained`.")
-    return tokenizer
+@dataclass(frozen=True)
+class Pretrained:
+    """A model that can be looked at before its weights are loaded."""
 
+    source: ModelSource
+    trust_remote_code: bool = False
 
-def load_config(source: ModelSource) -> transformers.PretrainedConfig:
-    if not isinstance(source, str):
-        return source.config
-    place = locate(source)
-    with _explained(source):
-        if not (adapter := _adapter_settings(place)):
-            return AutoConfig.from_pretrained(place, trust_remote_code=False)
-        base = adapter["base_model_name_or_path"]
-        config = load_config(base)
-        if is_classifier(place) and not is_classifier(base):
-            config.num_labels = 1  # an adapter does not record its head's size, and this is a reward model's
-        return config
+    @cached_property
+    def config(self) -> transformers.PretrainedConfig:
+        if not isinstance(self.source, str):
+            return self.source.config
+        with self._explained():
+            if not self._adapter:
+                return AutoConfig.from_pretrained(self._place, trust_remote_code=self.trust_remote_code)
+            config = self._base.config
+            if self._brings_its_head:
+                config.num_labels = 1  # an adapter does not record its head's size, and this is a reward model's
+            return config
 
+    @cached_property
+    def is_classifier(self) -> bool:
+        """Whether it comes with a trained head for scoring sequences."""
+        if not isinstance(self.source, str):
+            return any("ForSequenceClassification" in type(each).__name__ for each in self.source.modules())
+        if self._adapter:
+            return self._adapter.get("task_type") == "SEQ_CLS" or self._base.is_classifier
+        return any("ForSequenceClassification" in name for name in self.config.architectures or ())
 
-def is_classifier(source: ModelSource) -> bool:
-    """Whether it comes with a trained head for scoring sequences."""
-    if not isinstance(source, str):
-        return any("ForSequenceClassification" in type(each).__name__ for each in source.modules())
-    if adapter := _adapter_settings(locate(source)):
-        return adapter.get("task_type") == "SEQ_CLS" or is_classifier(adapter["base_model_name_or_path"])
-    return any("ForSequenceClassification" in name for name in load_config(source).architectures or ())
+    @property
+    def is_reward_model(self) -> bool:
+        return self.is_classifier and self.config.num_labels == 1
 
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if not isinstance(self.source, str):
+            if not self.source.name_or_path:
+                raise UserError("This model object has no folder to read a tokenizer from. Pass `tokenizer=` too.")
+            return replace(self, source=self.source.name_or_path).tokenizer()
+        with self._explained():
+            quietly = {"_raise_exceptions_for_missing_entries": False}
+            if self._adapter and not cached_file(self._place, "tokenizer_config.json", **quietly):
+                return self._base.tokenizer()
+            tokenizer = AutoTokenizer.from_pretrained(self._place, trust_remote_code=self.trust_remote_code)
+        # Given a folder with no tokenizer, transformers makes up an empty one.
+        if not tokenizer.encode("a 1", add_special_tokens=False):
+            raise UserError(f"{self.source} has no tokenizer. Save one there with `tokenizer.save_pretrained`.")
+        return tokenizer
 
-def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False) -> PreTrainedModel:
-    """A frozen model in evaluation mode, with any adapter merged in. An object is copied, not changed.
+    def load(self, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False) -> PreTrainedModel:
+        """A frozen model in evaluation mode, with any adapter merged in. An object is copied, not changed.
 
-    With `new_head`, it is the source's trunk under an untrained head with one output. Weights are never
-    rounded: a `dtype` of bf16 is granted only to those that were saved in it.
-    """
-    described = load_config(source)
-    if getattr(described, "quantization_config", None):
-        raise UserError("Quantised checkpoints cannot be trained or scored with. Give the unquantised model.")
-    is_encoder = type(described) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(described, "is_decoder", False)
-    if is_encoder and auto_class is AutoModelForCausalLM:
-        raise UserError(
-            f"A {described.model_type} encoder cannot write text. --model should be a causal language model."
-        )
-    if (described.dtype if isinstance(source, str) else source.dtype) != dtype:
-        dtype = torch.float32
-    if not isinstance(source, str):
-        model = copy.deepcopy(source)
-    else:
-        place = locate(source)
-        with _explained(source):
-            if adapter := _adapter_settings(place):
-                model = _with_adapter(place, adapter)
-            else:
-                model = _from_pretrained(place, auto_class, dtype, new_head)
-                new_head = False
-    if isinstance(model, PeftModel):
-        model, dtype = model.float().merge_and_unload(), torch.float32
-    if new_head:
-        model = _under_new_head(model, auto_class)
-    elif auto_class is AutoModelForCausalLM and not model.can_generate():
-        raise UserError(f"A {type(model).__name__} cannot write text. --model should be a causal language model.")
-    for parameter in model.parameters():
-        # Not `model.to`: that would also round buffers, such as the rotary frequencies.
-        parameter.data = parameter.data.to(dtype)
-    return model.eval().requires_grad_(False)
+        With `new_head`, it is the source's trunk under an untrained head with one output. Weights are never
+        rounded: a `dtype` of bf16 is granted only to those that were saved in it.
+        """
+        source, config = self.source, self.config
+        if getattr(config, "quantization_config", None):
+            raise UserError("Quantised checkpoints cannot be trained or scored with. Give the unquantised model.")
+        is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if is_encoder and auto_class is AutoModelForCausalLM:
+            raise UserError(
+                f"A {config.model_type} encoder cannot write text. --model should be a causal language model."
+            )
+        if (config.dtype if isinstance(source, str) else source.dtype) != dtype:
+            dtype = torch.float32
+        if not isinstance(source, str):
+            model = copy.deepcopy(source)
+        else:
+            with self._explained():
+                if self._adapter:
+                    model = self._with_adapter()
+                else:
+                    model, new_head = self._from_pretrained(auto_class, dtype, new_head), False
+        if isinstance(model, PeftModel):
+            model, dtype = model.float().merge_and_unload(), torch.float32
+        if new_head:
+            model = self._under_new_head(model, auto_class)
+        elif auto_class is AutoModelForCausalLM and not model.can_generate():
+            raise UserError(f"A {type(model).__name__} cannot write text. --model should be a causal language model.")
+        for parameter in model.parameters():
+            # Not `model.to`: that would also round buffers, such as the rotary frequencies.
+            parameter.data = parameter.data.to(dtype).contiguous()
+        return model.eval().requires_grad_(False)
 
+    def _from_pretrained(self, auto_class: Any, dtype: torch.dtype, new_head: bool) -> PreTrainedModel:
+        place = self._place
+        if auto_class is AutoModelForCausalLM and self.is_classifier:
+            raise UserError(f"{place} is a reward model or classifier. --model should be a causal language model.")
+        options = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True} if new_head else {}
+        with _quiet():
+            model, report = auto_class.from_pretrained(
+                place, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True, **options
+            )
+        trunk = f"{model.base_model_prefix}."
+        absent = report["missing_keys"]
+        if missing := [key for key in absent if not new_head or (key.startswith(trunk) and "pooler" not in key)]:
+            raise UserError(
+                f"{place} is not a trained {type(model).__name__}: it has no weights for {min(missing)}, "
+                "which would be left random."
+            )
+        return model
 
-def _from_pretrained(place: str, auto_class: Any, dtype: torch.dtype, new_head: bool) -> PreTrainedModel:
-    if auto_class is AutoModelForCausalLM and is_classifier(place):
-        raise UserError(f"{place} is a reward model or classifier. --model should be a causal language model.")
-    options = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True} if new_head else {}
-    with _quiet():
-        model, report = auto_class.from_pretrained(
-            place, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
-        )
-    trunk = f"{model.base_model_prefix}."
-    missing = [key for key in report["missing_keys"] if not new_head or (key.startswith(trunk) and "pooler" not in key)]
-    if missing:
-        raise UserError(
-            f"{place} is not a trained {type(model).__name__}: it has no weights for {min(missing)}, "
-            "which would be left random."
-        )
-    return model
+    def _with_adapter(self) -> PeftModel:
+        auto_class = AutoModelForSequenceClassification if self.is_classifier else AutoModelForCausalLM
+        base = self._base.load(auto_class, torch.float32, new_head=self._brings_its_head)
+        return PeftModel.from_pretrained(base, self._place)
 
+    def _under_new_head(self, model: PreTrainedModel, auto_class: Any) -> PreTrainedModel:
+        config = copy.deepcopy(model.config)
+        config.num_labels, config.problem_type = 1, None
+        headed = auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
+        headed.base_model.load_state_dict(model.base_model.state_dict())
+        return headed
 
-def _with_adapter(place: str, adapter: dict[str, Any]) -> PeftModel:
-    base = adapter["base_model_name_or_path"]
-    auto_class = AutoModelForSequenceClassification if is_classifier(place) else AutoModelForCausalLM
-    brings_its_head = is_classifier(place) and not is_classifier(base)
-    return PeftModel.from_pretrained(load_model(base, auto_class, torch.float32, new_head=brings_its_head), place)
+    @cached_property
+    def _place(self) -> str:
+        return locate(str(self.source))
 
+    @cached_property
+    def _adapter(self) -> dict[str, Any]:
+        """The settings of the adapter that it is, or none."""
+        with self._explained():
+            file = find_adapter_config_file(self._place)
+            return json.loads(Path(file).read_bytes()) if file else {}
 
-def _under_new_head(model: PreTrainedModel, auto_class: Any) -> PreTrainedModel:
-    config = copy.deepcopy(model.config)
-    config.num_labels, config.problem_type = 1, None
-    headed = auto_class.from_config(config)
-    headed.base_model.load_state_dict(model.base_model.state_dict())
-    return headed
+    @cached_property
+    def _base(self) -> "Pretrained":
+        return replace(self, source=self._adapter["base_model_name_or_path"])
 
+    @property
+    def _brings_its_head(self) -> bool:
+        return self.is_classifier and not self._base.is_classifier
 
-def _adapter_settings(place: str) -> dict[str, Any] | None:
-    file = find_adapter_config_file(place)
-    return json.loads(Path(file).read_bytes()) if file else None
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own kinds
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"{self.source} needs Python code of its own to load. If you have read it and trust it, "
+                    "add --trust-remote-code."
+                ) from error
+            raise CannotLoad(
+                f"Cannot load the model {self.source!r}: {first_line(error)}\n"
+                "Check the name and your connection, or give a local folder."
+            ) from error
 
 
 @contextmanager
@@ -170,16 +206,3 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own kinds
-        raise CannotLoad(
-            f"Cannot load the model {name!r}: {first_line(error)}\n"
-            "Check the name and your connection, or give a local folder."
-        ) from error

@@ -1,12 +1,13 @@
 """A transformers model behind one interface, on the packed path or on the stock one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
@@ -14,6 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from rlhf.group import Continuation, Tokens
 from rlhf.model.attention import Layout
 from rlhf.model.head import Head
+from rlhf.model.layers import checkpoint_activations, linear_layers, weight_and_bias
 from rlhf.model.packing import pack
 
 
@@ -26,6 +28,13 @@ def context_length(config: PretrainedConfig) -> int:
     return max(getattr(config, "max_position_embeddings", None) or 0, 0) or 2**20
 
 
+class Footprint(NamedTuple):
+    held: int
+    """Bytes for the weights, with gradients, Adam's moments and a reference or inference copy."""
+    widths: int
+    """The inputs and outputs of all the trunk's products, for one token."""
+
+
 @dataclass
 class Network:
     """The model always stays in evaluation mode, so no dropout of any kind enters a ratio."""
@@ -35,6 +44,11 @@ class Network:
     """What products are computed in. Trainable weights are fp32 regardless."""
     packed: bool = False
     kv_bytes_per_token: int = 0
+    shards: int = 1
+    """How many processes its weights are spread over."""
+    recomputes: bool = False
+    adapted: PeftModel | None = None
+    """PEFT's handle on the model, if it has LoRA."""
 
     @cached_property
     def device(self) -> torch.device:
@@ -48,23 +62,49 @@ class Network:
     def context_length(self) -> int:
         return context_length(self.model.config)
 
+    @cached_property
+    def footprint(self) -> Footprint:
+        """It is first asked for once the network is ready to train."""
+        sizes = (
+            each.numel() * each.element_size() * (6 if each.requires_grad else 2) for each in self.model.parameters()
+        )
+        widths = sum(sum(weight_and_bias(layer)[0].shape) for layer in linear_layers(self.model.base_model))
+        return Footprint(sum(sizes) // self.shards, widths)
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
+    def recompute_activations(self) -> None:
+        """From now on: a third more work, for far less memory."""
+        checkpoint_activations(self.model)
+        self.recomputes = True
+
+    def for_rollout(self) -> AbstractContextManager["Network"]:
+        """A network that this process can run without the others. All of them must enter."""
+        return nullcontext(self)
+
+    def for_export(self) -> "Network":
+        """A network whose weights are whole on the main process. All of them must ask."""
+        return self
+
+    def trunk(self, **inputs: Any) -> Any:
+        return self.model.base_model(**inputs)
+
+    def whole_model(self, **inputs: Any) -> Any:
+        return self.model(**inputs)
+
     def run(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states of a flat row of tokens. [tokens] → [tokens, H]."""
-        output = self.model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
-        )
+        output = self.trunk(input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout)
         return output.last_hidden_state.squeeze(0)
 
     def states(self, continuations: Sequence[Continuation]) -> Tensor:
         """The hidden state that predicts each token. → [N, H]."""
         with self.autocast():
             if not self.packed:
-                return self._padded(self.model.base_model, "last_hidden_state", continuations)
+                return self._padded(self.trunk, "last_hidden_state", continuations)
             layout = pack([each.inputs for each in continuations], self.device)
             places = [path[len(each.prompt) - 1 :] for each, path in zip(continuations, layout.paths, strict=True)]
             return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
@@ -79,7 +119,7 @@ class Network:
                 return self.head.logprobs(
                     self.states(continuations) if states is None else states, targets, temperature
                 )
-            logits = self._padded(self.model, "logits", continuations).float() / temperature
+            logits = self._padded(self.whole_model, "logits", continuations).float() / temperature
             return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
     def pad(self, sequences: Sequence[Tokens], filler: int = 0, side: str = "right") -> tuple[Tensor, Tensor]:
@@ -89,7 +129,7 @@ class Network:
         mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, side)
         return tokens.to(self.device), mask.to(self.device)
 
-    def _padded(self, model: PreTrainedModel, output: str, continuations: Sequence[Continuation]) -> Tensor:
+    def _padded(self, model: Callable[..., Any], output: str, continuations: Sequence[Continuation]) -> Tensor:
         """The stock path. Padding goes on the right, where no causal model of any kind can see it."""
         tokens, mask = self.pad([each.inputs for each in continuations])
         outputs = model(input_ids=tokens, attention_mask=mask, use_cache=False)[output]

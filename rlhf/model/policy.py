@@ -2,19 +2,19 @@
 
 import copy
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
+from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
-from rlhf.model.loading import ModelSource, load_model
+from rlhf.model.layers import adapters_off
+from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
-from rlhf.model.training import export_model, make_trainable, prepare, storage_dtype
+from rlhf.model.training import make_trainable, prepare, spread_over, storage_dtype
 
 
 def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -24,12 +24,21 @@ def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozens
     return frozenset({*listed, tokenizer.eos_token_id} - {None})
 
 
+def load_writer(pretrained: Pretrained, codec: Codec, cluster: Cluster, stored_in: torch.dtype) -> Network:
+    """A frozen language model that stops where its chat template ends a turn."""
+    network = prepare(pretrained.load(AutoModelForCausalLM, stored_in), cluster.device, cluster.dtype)
+    stops = stop_tokens(network, codec.tokenizer)
+    if (end_of_turn := codec.end_of_turn()) not in (None, *stops):
+        network.model.generation_config.eos_token_id = [*sorted(stops), end_of_turn]
+    return network
+
+
 class Policy:
     """A causal language model, ready to sample from and to train."""
 
     def __init__(
         self,
-        source: ModelSource,
+        pretrained: Pretrained,
         codec: Codec,
         config: TrainConfig,
         cluster: Cluster,
@@ -37,25 +46,17 @@ class Policy:
         with_reference: bool = True,
     ) -> None:
         self.codec = codec
-        model = load_model(source, AutoModelForCausalLM, storage_dtype(config, cluster.dtype))
-        self.network = prepare(model, cluster.device, cluster.dtype)
-        stops = stop_tokens(self.network, codec.tokenizer)
-        if (end_of_turn := codec.end_of_turn()) not in (None, *stops):
-            model.generation_config.eos_token_id = [*sorted(stops), end_of_turn]
+        network = load_writer(pretrained, codec, cluster, storage_dtype(config, cluster.dtype))
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:
-            self._frozen_copy = copy.deepcopy(self.network)
-        self._adapted = make_trainable(self.network, config)
+            self._frozen_copy = spread_over(cluster, copy.deepcopy(network))
+        make_trainable(network, config)
+        self.network = spread_over(cluster, network)
 
     @torch.no_grad()
     def reference_logprobs(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Tensor:
         """Log-probs from before training. Under LoRA that is the same weights with the adapters off."""
-        if self._adapted:
-            with self._adapted.disable_adapter():
-                return self.network.logprobs(continuations, temperature)
-        assert self._frozen_copy, "built without a reference"
-        return self._frozen_copy.logprobs(continuations, temperature)
-
-    def export(self, folder: Path) -> None:
-        export_model(self.network, self._adapted, folder)
-        self.codec.tokenizer.save_pretrained(folder)
+        if self._frozen_copy:
+            return self._frozen_copy.logprobs(continuations, temperature)
+        with adapters_off(self.network.model):
+            return self.network.logprobs(continuations, temperature)

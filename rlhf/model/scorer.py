@@ -1,56 +1,51 @@
 """A sequence classifier as a reward model: a decoder on the packed path, or an encoder on the stock one."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from classic.runtime.seeding import seeded
+from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation, Tokens
 from rlhf.model.chat import Codec
-from rlhf.model.loading import ModelSource, is_classifier, load_config, load_model
+from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
-from rlhf.model.training import export_model, make_trainable, prepare, storage_dtype
+from rlhf.model.training import make_trainable, prepare, spread_over, storage_dtype
 
 
 class Scorer:
-    def __init__(self, model: PreTrainedModel, codec: Codec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, codec: Codec, cluster: Cluster) -> None:
+        dtype = cluster.dtype
         self.codec, self.is_decoder, self.has_new_head = codec, hasattr(model, "score"), False
         self._pad = model.config.get_text_config().pad_token_id
         if not self.is_decoder:  # an encoder's head runs inside it, so all of it stays in fp32
             model, dtype = model.float(), torch.float32
-        self.network = prepare(model, device, dtype, Network.states)
+        self.network = prepare(model, cluster.device, dtype, Network.states)
         for layer in _head_layers(model):
             layer.float()  # two close scores would round to a tie in bf16
-        self._adapted: PeftModel | None = None
 
     @classmethod
-    def trained(cls, source: ModelSource, codec: Codec, device: torch.device, dtype: torch.dtype) -> "Scorer":
-        return cls(load_model(source, AutoModelForSequenceClassification, dtype), codec, device, dtype)
+    def trained(cls, pretrained: Pretrained, codec: Codec, cluster: Cluster) -> "Scorer":
+        return cls(pretrained.load(AutoModelForSequenceClassification, cluster.dtype), codec, cluster)
 
     @classmethod
-    def trainable(
-        cls, source: ModelSource, codec: Codec, config: TrainConfig, device: torch.device, dtype: torch.dtype
-    ) -> "Scorer":
+    def trainable(cls, pretrained: Pretrained, codec: Codec, config: TrainConfig, cluster: Cluster) -> "Scorer":
         """With one output. A reward model keeps its head; any other model gets one that starts at 0."""
-        described = load_config(source)
-        keeps_head = is_classifier(source) and described.num_labels == 1
+        keeps_head = pretrained.is_reward_model
         with seeded(config.seed):
-            model = load_model(
-                source, AutoModelForSequenceClassification, storage_dtype(config, dtype), new_head=not keeps_head
-            )
+            stored_in = storage_dtype(config, cluster.dtype)
+            model = pretrained.load(AutoModelForSequenceClassification, stored_in, new_head=not keeps_head)
         tokenizer = codec.tokenizer
         if not keeps_head:
             # Stock transformers finds the last token by the pad id, so the export must agree on one.
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
-        scorer = cls(model, codec, device, dtype)
-        scorer._adapted = make_trainable(scorer.network, config)
+        scorer = cls(model, codec, cluster)
+        make_trainable(scorer.network, config)
         layers = _head_layers(model)
         for layer in layers:
             layer.requires_grad_(True)
@@ -58,6 +53,7 @@ class Scorer:
             scorer.has_new_head = True
             for weight in layers[-1].parameters():
                 nn.init.zeros_(weight)
+        scorer.network = spread_over(cluster, scorer.network)
         return scorer
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -65,7 +61,7 @@ class Scorer:
         if self.is_decoder:
             return self.network.model.score(self.features(sequences))
         tokens, mask = self.network.pad(sequences, self._pad or 0)  # an encoder pools in its own way
-        return self.network.model(input_ids=tokens, attention_mask=mask).logits
+        return self.network.whole_model(input_ids=tokens, attention_mask=mask).logits
 
     def features(self, sequences: Sequence[Tokens]) -> Tensor:
         """A decoder's state at its last token that is not the pad, where stock transformers reads it. → [B, H]."""
@@ -76,12 +72,6 @@ class Scorer:
     def values(self, continuations: Sequence[Continuation]) -> Tensor:
         """As a critic: the score of all that comes before each token. → [N]."""
         return self.network.model.score(self.network.states(continuations).float()).squeeze(1)
-
-    def export(self, folder: Path) -> None:
-        export_model(self.network, self._adapted, folder)
-        self.codec.tokenizer.save_pretrained(folder)
-        if not self.codec.is_chat:  # so that it is scored as it was trained
-            (folder / "chat_template.jinja").unlink(missing_ok=True)
 
 
 def _head_layers(model: PreTrainedModel) -> list[nn.Module]:

@@ -4,15 +4,18 @@ import warnings
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig, PreTrainedModel
 
+from classic.runtime.errors import UserError
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
+from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
-from rlhf.model.layers import checkpoint_activations, linear_layers, use_fast_products
+from rlhf.model.layers import linear_layers, use_fast_products
 from rlhf.model.network import Network
 from rlhf.model.parity import Measure, choose_path
+from rlhf.model.sharding import ShardedNetwork
 
 
 def storage_dtype(config: TrainConfig, dtype: torch.dtype) -> torch.dtype:
@@ -33,9 +36,9 @@ def prepare(
     return network
 
 
-def make_trainable(network: Network, config: TrainConfig) -> PeftModel | None:
-    """Unfreeze every weight, or add LoRA to the trunk's linear layers and return PEFT's handle on it."""
-    model, adapted = network.model, None
+def make_trainable(network: Network, config: TrainConfig) -> None:
+    """Unfreeze every weight, or add LoRA to the trunk's linear layers."""
+    model = network.model
     if config.lora_rank == 0:
         model.requires_grad_(True)
     else:
@@ -46,18 +49,24 @@ def make_trainable(network: Network, config: TrainConfig) -> PeftModel | None:
         lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
         with seeded(config.seed), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2
-            adapted = get_peft_model(model, lora).eval()
+            network.adapted = get_peft_model(model, lora).eval()
         use_fast_products(model)
-    if config.activation_checkpointing:
-        checkpoint_activations(model)
-    return adapted
 
 
-def export_model(network: Network, adapted: PeftModel | None, folder: Path) -> None:
+def spread_over(cluster: Cluster, network: Network) -> Network:
+    """The network that the processes compute with: sharded if that was asked for, and else the same one."""
+    if not cluster.shards:
+        return network
+    if cluster.size == 1:
+        raise UserError("FSDP has only one process to shard over. Start several, as with torchrun, or leave it off.")
+    return ShardedNetwork.of(network, cluster.mesh)
+
+
+def export_model(network: Network, folder: Path) -> None:
     """Write fp32 weights that plain `from_pretrained` loads, with LoRA merged."""
     model = network.model.to("cpu", torch.float32)
-    if adapted:
-        model = adapted.merge_and_unload()
+    if network.adapted:
+        model = network.adapted.merge_and_unload()
     # Some published checkpoints carry sampling settings that transformers loads but refuses to save.
     generation = getattr(model, "generation_config", None)
     if generation is not None:

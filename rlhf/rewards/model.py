@@ -8,14 +8,14 @@ import torch
 
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
+from rlhf.cluster import Cluster
 from rlhf.config import ModelConfig
 from rlhf.data.columns import listing
-from rlhf.group import Continuation
-from rlhf.learner import Cluster
-from rlhf.model.batching import micro_batches
+from rlhf.group import Continuation, Tokens
+from rlhf.model.batching import MicroBatcher
 from rlhf.model.chat import Codec
-from rlhf.model.hardware import micro_batch_budget
-from rlhf.model.loading import ModelSource, is_classifier, load_config, load_tokenizer
+from rlhf.model.loading import ModelSource, Pretrained
+from rlhf.model.memory import within_memory
 from rlhf.model.policy import Policy
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.base import Reply, Reward, TrainerState
@@ -27,11 +27,12 @@ class ModelReward(Reward):
     required = True  # or a reply could dodge a low score by being too long to read
 
     def __init__(self, source: ModelSource, label: str | None, config: ModelConfig) -> None:
-        self.source, self.config = source, config
+        self.pretrained, self.config = Pretrained(source, config.trust_remote_code), config
+        self.batcher = MicroBatcher(config.micro_batch_tokens)
         shown = source if isinstance(source, str) else type(source).__name__
         self.name = label.lower() if label else Path(shown).name
-        described = load_config(source)
-        if not is_classifier(source):
+        described = self.pretrained.config
+        if not self.pretrained.is_classifier:
             raise UserError(
                 f"{shown} is not a reward model: it has no trained score head. Train one with `rlhf reward`."
             )
@@ -43,7 +44,7 @@ class ModelReward(Reward):
                 f"Name the one to reward, as in {shown}:{described.id2label[len(labels) - 1]}."
             )
         self.independent_labels = len(labels) == 1 or described.problem_type == "multi_label_classification"
-        self.codec = Codec(load_tokenizer(source))
+        self.codec = Codec(self.pretrained.tokenizer())
 
     def reads_tokens_of(self, policy: Policy) -> bool:
         """Whether it is a decoder that can be run on the policy's own token ids."""
@@ -57,8 +58,7 @@ class ModelReward(Reward):
 
     @cached_property
     def scorer(self) -> Scorer:
-        cluster = Cluster(self.config)
-        return Scorer.trained(self.source, self.codec, cluster.device, cluster.dtype)
+        return Scorer.trained(self.pretrained, self.codec, Cluster(self.config))
 
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
@@ -71,17 +71,20 @@ class ModelReward(Reward):
             say(f"{too_long} replies are longer than the {limit:,} tokens that {self.name} reads, and get no score.")
         order.sort(key=lambda index: sequences[index] if network.packed else [len(sequences[index])])
 
-        scores: list[float | None] = [None] * len(replies)
-        units = [[Continuation.after(sequences[index])] for index in order]
-        budget = self.config.micro_batch_tokens or micro_batch_budget([network], max(map(len, sequences)))
-        for batch in micro_batches(units, budget, packed=network.packed):
-            logits = self.scorer.logits([sequences[index] for index in order[batch]])
+        texts = [sequences[index] for index in order]
+        found = within_memory(lambda: self._scores(texts), self.batcher.shrink, f"{self.name} cannot read one reply.")
+        by_index = dict(zip(order, found, strict=True))
+        return [by_index.get(index) for index in range(len(replies))]
+
+    def _scores(self, texts: list[Tokens]) -> list[float]:
+        scores = []
+        for batch in self.batcher.split([[Continuation.after(text)] for text in texts], [self.scorer.network]):
+            logits = self.scorer.logits(texts[batch])
             if not logits.isfinite().all():
                 raise UserError(f"The reward model {self.name} gives scores that are not finite.")
             if self.label is not None:
                 logits = logits.sigmoid() if self.independent_labels else logits.softmax(1)
-            for index, score in zip(order[batch], logits[:, self.label or 0].tolist(), strict=True):
-                scores[index] = score
+            scores += logits[:, self.label or 0].tolist()
         return scores
 
     def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:

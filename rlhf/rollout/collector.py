@@ -1,20 +1,23 @@
 """From examples to scored groups, with the work shared among the processes."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from classic.runtime.loop import Outcome
+from classic.runtime.seeding import seeded
+from classic.runtime.trainer import Outcome
+from rlhf.cluster import Cluster
 from rlhf.data.example import Example
 from rlhf.group import Continuation
-from rlhf.learner import Cluster
 from rlhf.model.chat import Codec
+from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
 from rlhf.model.policy import stop_tokens
 from rlhf.rewards.base import Reply
 from rlhf.rewards.mix import RewardMix, Score, mean, mean_scores
-from rlhf.rollout.engine import generate
-from rlhf.rollout.sampling import Request
+from rlhf.rollout.engine import generate, most_rows
+from rlhf.rollout.sampling import Completion, Request
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Collector:
     judge: RewardMix | None
     cluster: Cluster
     max_new_tokens: int
+    max_rows: int | None = None
+    """Set once decoding has run out of memory."""
 
     def collect(
         self,
@@ -56,14 +61,16 @@ class Collector:
         temperature: float,
     ) -> list[Group]:
         """A scored group for each example. Every process gets them all."""
-        mine = slice(self.cluster.rank, None, self.cluster.size)
-        requests = [self._request(example, seed) for example, seed in zip(examples[mine], seeds[mine], strict=True)]
-        stops = stop_tokens(self.network, self.codec.tokenizer)
-        groups = generate(self.network, requests, group_size, temperature, stops)
+        everyone = [self._request(example, seed) for example, seed in zip(examples, seeds, strict=True)]
+        # Dealt out longest first, so that each process gets about as many tokens.
+        order = sorted(range(len(examples)), key=lambda index: -len(everyone[index].prompt))
+        mine = sorted(order[self.cluster.rank :: self.cluster.size])
+        requests = [everyone[index] for index in mine]
+        groups = self._generate(requests, group_size, temperature)
 
         members = [
-            (example, request, completion)
-            for example, request, group in zip(examples[mine], requests, groups, strict=True)
+            (examples[index], everyone[index], completion)
+            for index, group in zip(mine, groups, strict=True)
             for completion in group
         ]
         replies = [
@@ -75,20 +82,39 @@ class Collector:
             )
             for example, _, each in members
         ]
+        # A reward that draws random numbers draws the same ones after a resume.
+        with seeded(*seeds[0], self.cluster.rank):
+            scores = self.rewards.score(replies)
         samples = [
             Sample(reply, Continuation(request.prompt, completion.tokens), completion.logprobs, score)
-            for (_, request, completion), reply, score in zip(
-                members, replies, self.rewards.score(replies), strict=True
-            )
+            for (_, request, completion), reply, score in zip(members, replies, scores, strict=True)
         ]
-        return self.cluster.interleave([samples[at : at + group_size] for at in range(0, len(samples), group_size)])
+        found = {index: samples[at * group_size : (at + 1) * group_size] for at, index in enumerate(mine)}
+        by_index = ChainMap(*self.cluster.gather(found))
+        return [by_index[index] for index in range(len(examples))]
+
+    def _generate(self, requests: list[Request], group_size: int, temperature: float) -> list[list[Completion]]:
+        stops = stop_tokens(self.network, self.codec.tokenizer)
+
+        def halve_rows() -> str | None:
+            rows = min(self.max_rows or most_rows(self.network), len(requests) * group_size)
+            self.max_rows = rows // 2
+            return f"{self.max_rows} replies decoded at a time" if self.max_rows else None
+
+        with self.network.for_rollout() as network:
+            return within_memory(
+                lambda: generate(network, requests, group_size, temperature, stops, self.max_rows),
+                halve_rows,
+                "Even one reply at a time does not fit. Lower --max-new-tokens, or shorten the prompts.",
+            )
 
     def assess(self, samples: Sequence[Sample]) -> Outcome:
         """Held-out figures and rows, with the judge's opinion if there is one."""
         measures = [self.rewards.measures(sample.reply, sample.score) for sample in samples]
         if self.judge:
             mine = [sample.reply for sample in samples[self.cluster.rank :: self.cluster.size]]
-            verdicts = self.cluster.interleave(self.judge.score(mine))
+            with seeded(self.cluster.rank):
+                verdicts = self.cluster.interleave(self.judge.score(mine))
             for each, sample, score in zip(measures, samples, verdicts, strict=True):
                 judged = self.judge.measures(sample.reply, score)
                 each.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})

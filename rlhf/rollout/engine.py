@@ -20,6 +20,11 @@ from rlhf.rollout.stock import generate_stock
 from rlhf.rollout.store import Decode, KVStore, Prefill
 
 
+def most_rows(network: Network) -> int:
+    """Past this many at a time, decoding gets no faster."""
+    return 1024 if network.device.type == "cuda" else 128
+
+
 def generate(
     network: Network,
     requests: Sequence[Request],
@@ -31,7 +36,7 @@ def generate(
     """`group_size` completions for each request, with at most `max_rows` being decoded at a time."""
     if not requests:
         return []
-    max_rows = max_rows or (1024 if network.device.type == "cuda" else 128)
+    max_rows = max_rows or most_rows(network)
     with frozen(network.model, network.dtype), torch.inference_mode(), network.autocast():
         if network.packed:
             store = size_store(network, requests, group_size, max_rows)

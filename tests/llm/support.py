@@ -8,7 +8,7 @@ import rlhf
 from benchmarks.tiny import tiny_model, tiny_tokenizer
 from classic.runtime.seeding import seeded
 from rlhf.algorithms.grpo import GRPO
-from rlhf.learner import Cluster
+from rlhf.cluster import Cluster
 from rlhf.model.training import prepare
 
 CPU = torch.device("cpu")

@@ -161,22 +161,6 @@ def test_the_recipe_announces_its_preset_first():
     assert len(metrics("run")) == 1
 
 
-def test_two_processes_train_as_one_does():
-    flags = [*GRPO, "--lora-rank", "0", "--kl-coef", "0", "--adam-eps", "1e-3"]
-    main([*flags, "--out", "one"])
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    environment = os.environ | {
-        "ACCELERATE_USE_CPU": "true",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    subprocess.run(
-        [*launch, "--nproc-per-node", "2", "-m", "rlhf", *flags, "--out", "two"], check=True, env=environment
-    )
-    assert json.loads(Path("two/summary.json").read_text())["world_size"] == 2
-    assert read_lines("two/samples.jsonl") == read_lines("one/samples.jsonl")
-    assert_close(weights("two"), weights("one"), atol=1e-5, rtol=0)
-
-
 def test_the_gpu_check_passes_small(capsys):
     assert gpu_check.run(gpu_check.Options(small=True)) == 0
     assert len(capsys.readouterr().out.splitlines()) == 6

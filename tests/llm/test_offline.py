@@ -11,6 +11,7 @@ import torch
 import trl
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
 from benchmarks.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
@@ -19,6 +20,7 @@ from rlhf.algorithms.reward import RewardModel
 from rlhf.algorithms.sft import SFT, assistant_turns
 from rlhf.data.example import Example
 from rlhf.model.chat import Codec
+from rlhf.model.loading import Pretrained
 from rlhf.preferences import agreement
 from tests.helpers import read_lines, without_times, write_lines
 from tests.llm.support import pairs, save_model, stock_score, tiny_classifier, trainer_of, watch_gradients
@@ -270,7 +272,7 @@ def test_a_template_that_drops_reasoning_does_not_cut_the_reply():
 def test_template_arguments_reach_the_template():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{{ greeting }}"
-    codec = Codec.of(rlhf.SFTConfig(template_kwargs='{"greeting": "Hi"}'), tiny_model(), tokenizer)
+    codec = Codec.of(rlhf.SFTConfig(template_kwargs='{"greeting": "Hi"}'), Pretrained(tiny_model()), tokenizer)
     assert codec.render([user("?")], None, "") == "Hi"
 
 
@@ -295,3 +297,23 @@ def test_computing_in_bfloat16_rounds_no_saved_weight():
 def test_the_head_is_fitted_before_the_first_step():
     fitted, plain = (run("reward", lr=0, steps=1, probe_rows=rows).summary["after"]["accuracy"] for rows in (1000, 0))
     assert plain == 0.5 < 0.8 <= fitted
+
+
+def test_a_new_reward_model_is_read_at_the_end_of_the_turn_by_stock_transformers_too():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template = tokenizer.chat_template.replace("eos_token }}", "eos_token + '\\n' }}")
+    tokenizer.pad_token = tokenizer.eos_token
+    config = rlhf.RewardConfig(steps=2, lr=1e-2)
+    run = rlhf.reward(config, model=tiny_model(), tokenizer=tokenizer, data=pairs(30))
+    assert (tokenizer.chat_template, tokenizer.pad_token) == (template, "</s>")
+
+    row = read_lines(run.path / "evaluation/after.jsonl")[0]
+    exported = AutoTokenizer.from_pretrained(run.model)
+    chats = [
+        [*row["prompt"], {"role": "assistant", "content": row[side] + tail}]
+        for side, tail in (("chosen", ""), ("rejected", "...."))
+    ]
+    assert exported.apply_chat_template(chats[0], tokenize=False).endswith(f"</s>\na:{row['chosen']}</s>")
+    padded = exported.apply_chat_template(chats, padding=True, return_tensors="pt")
+    scores = AutoModelForSequenceClassification.from_pretrained(run.model)(**padded).logits
+    assert scores[0].item() == pytest.approx(row["scores"]["chosen"], abs=1e-4)

@@ -82,12 +82,12 @@ def test_micro_batches_cover_everything_within_the_budget(continuations, budget,
 @given(continuation_lists, st.integers(1, 5))
 def test_shares_cover_everything_once(continuations, ranks):
     shares = [share_of([[each] for each in continuations], rank, ranks) for rank in range(ranks)]
-    assert [index for share in shares for index in share] == list(range(len(continuations)))
+    assert [index for share in shares for index in range(share.start, share.stop)] == list(range(len(continuations)))
 
 
 def test_shares_are_even_in_tokens_and_not_in_rows():
     continuations = [Continuation([1], [5] * length) for length in (30, 10, 10, 10)]
-    assert [share_of([[each] for each in continuations], rank, 2) for rank in range(2)] == [[0], [1, 2, 3]]
+    assert [share_of([[each] for each in continuations], rank, 2) for rank in range(2)] == [slice(0, 1), slice(1, 4)]
 
 
 def test_the_head_gives_the_same_in_many_chunks(monkeypatch):

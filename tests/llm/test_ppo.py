@@ -49,7 +49,7 @@ def test_a_second_step_equals_the_algorithm_written_out():
     """With stock transformers and Python loops, from the same samples."""
     trainer = ppo_trainer(lora_rank=0, passes=1, kl_coef=0.3, gae_lambda=0.9, temperature=0.8, critic="shared")
     trainer.advance()  # so that the policy has left the reference, and the values have left zero
-    policy, reference, head = talkative_model(), talkative_model(), trainer.critic.module
+    policy, reference, head = talkative_model(), talkative_model(), trainer.critic.trained
     policy.load_state_dict(trainer.network.model.state_dict())
     groups = trainer.rollout()
     samples = [sample for group in groups for sample in group]

@@ -1,0 +1,31 @@
+"""Ways in which an online run goes wrong without failing, each told with the setting to change."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from classic.runtime.trainer import Line
+
+# In nats a token. Text that is steered hard but still reads well is below 1.
+KL_TOO_HIGH = 2.0
+
+
+def online_concerns(recent: Sequence[Line], max_new_tokens: int) -> dict[str, str]:
+    concerns, stretch = {}, f"the last {len(recent)} steps" if len(recent) > 1 else "the last step"
+    if not any(line.get("groups_with_signal", line["reward_std"]) for line in recent):
+        in_groups = "groups_with_signal" in recent[-1]
+        concerns["signal"] = (
+            f"In {stretch}, the replies {'to each prompt' if in_groups else 'of each step'} all got the same reward, "
+            "so there was no learning signal. If they are all wrong, give easier prompts, partial credit or more "
+            "--max-new-tokens. To vary them, raise --temperature or --group-size."
+        )
+    if (kl := min(line["kl"] or 0 for line in recent[-2:])) > KL_TOO_HIGH:
+        concerns["kl"] = (
+            f"The KL from the starting model has blown up to {kl:.3g} a token, where text usually stops making sense. "
+            "Read samples.jsonl, and start again with a lower --lr or a higher --kl-coef."
+        )
+    if (finished := fmean(line["finished"] for line in recent)) < 0.5:
+        concerns["cut off"] = (
+            f"In {stretch}, {1 - finished:.0%} of the replies were cut off at {max_new_tokens} tokens. "
+            "If they are meant to end, raise --max-new-tokens, or add --reward finished=0.1."
+        )
+    return concerns
