@@ -5,10 +5,10 @@ from typing import Annotated
 
 import tyro
 
-from benchmarks import classic_rl, offline, online
+from benchmarks import classic_rl, grpo, offline, ppo
 from benchmarks.harness import Options, compare
 
-ROWS = online.ROWS | offline.ROWS | classic_rl.ROWS
+ROWS = grpo.ROWS | offline.ROWS | ppo.ROWS | classic_rl.ROWS
 
 
 def main(

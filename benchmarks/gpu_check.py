@@ -64,7 +64,9 @@ def stock_logprobs(model: PreTrainedModel, continuations: list[Continuation], te
 
 def check_parity(family: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The engine's log-probs, and the pack's with their gradient, against stock transformers in fp32."""
-    stock = tiny_model(family, initializer_range=0.1).to(device)
+    torch.compiler.reset()
+    heads_of_16 = {"hidden_size": 64} | ({"head_dim": 16} if "head_dim" in FAST_FAMILIES[family] else {})
+    stock = tiny_model(family, initializer_range=0.07, **heads_of_16).to(device)  # FlexAttention takes none smaller
     network = prepare(copy.deepcopy(stock), device, dtype)
     requests = [Request([1, 5, 6, *range(7, 7 + length)], 12, (length,)) for length in (2, 9, 4)]
     groups = generate(network, requests, 3, 1.0, {STOP}, max_rows=4)
@@ -81,7 +83,8 @@ def check_parity(family: str, device: torch.device, dtype: torch.dtype) -> dict[
     gradient_gap = ((gradient - expected_gradient).norm() / expected_gradient.norm()).item()
     most_gap, most_gradient_gap = TOLERANCES[dtype]
     passed = network.packed and gap < most_gap and gradient_gap < most_gradient_gap
-    return {"passed": passed, "logprob_gap": gap, "gradient_gap": gradient_gap}
+    passed &= network.attends_in_blocks or device.type != "cuda"
+    return {"passed": passed, "logprob_gap": gap, "gradient_gap": gradient_gap, "cuda_graphs": network.can_replay}
 
 
 def check_learning() -> dict[str, Any]:
@@ -108,14 +111,14 @@ def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict
         Request(random.integers(4, 90, prompt_length).tolist(), int(random.integers(2, most_new + 1)), (index,))
         for index in range(prompts)
     ]
-    generate(network, [Request(requests[0].prompt, 2)], 2, 1.0, ())  # warm-up
+    generate(network, requests, group_size, 1.0, ())  # a warm-up, which compiles
     groups, rollout_seconds = _timed(device, lambda: generate(network, requests, group_size, 1.0, ()))
     continuations = [
         Continuation(request.prompt, each.tokens)
         for request, group in zip(requests, groups, strict=True)
         for each in group
     ]
-    _backward(network, continuations[:2])
+    _backward(network, continuations)
     _, update_seconds = _timed(device, lambda: _backward(network, continuations))
     peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None
 
@@ -129,9 +132,16 @@ def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     product_seconds = min(_timed(device, lambda: matrix @ matrix)[1] for _ in range(5))
     tokens = sum(len(each.tokens) for each in continuations)
+    bytes_a_second = 2 * matrix.nbytes / min(_timed(device, matrix.clone)[1] for _ in range(5))
+    # Every step reads the weights, each running group's prompt, and each running row's own keys and values.
+    tokens_read = sum(each.max_new_tokens * (prompt_length + group_size * each.max_new_tokens / 2) for each in requests)
+    bytes_read = longest * network.model.num_parameters() * dtype.itemsize + tokens_read * network.kv_bytes_per_token
     update_flops = 6 * network.model.num_parameters() * (tokens + prompts * prompt_length)
     return {
-        "passed": network.packed,
+        "passed": network.packed and (device.type != "cuda" or bool(network.can_replay and network.attends_in_blocks)),
+        "cuda_graphs": network.can_replay,
+        "flex_attention": network.attends_in_blocks,
+        "rollout_against_bandwidth_floor": rollout_seconds / (bytes_read / bytes_a_second),
         "rollout_tokens_per_second": tokens / rollout_seconds,
         "rollout_against_generate": stock_seconds / rollout_seconds,
         "update_tokens_per_second": tokens / update_seconds,

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 
@@ -39,7 +40,7 @@ class Row:
 
 
 def compare(name: str, row: Row, options: Options) -> str:
-    rounds = [[_in_new_process(side, options) for side in (row.ours, row.peer)] for _ in range(row.rounds)]
+    rounds = [[_in_new_process(side, options, turn) for side in (row.ours, row.peer)] for turn in range(row.rounds)]
     rounds.sort(key=lambda sides: sides[0][0] / sides[1][0])
     ours, peer = rounds[len(rounds) // 2]
     lines = [f"{name}: {ours[0] / peer[0]:.2f}x {row.peer_name}"]
@@ -50,7 +51,8 @@ def compare(name: str, row: Row, options: Options) -> str:
     return "\n".join(lines)
 
 
-def _in_new_process(side: Side, options: Options) -> tuple[float, float, float]:
+@cache  # rows with the same peer share its run
+def _in_new_process(side: Side, options: Options, turn: int) -> tuple[float, float, float]:
     started = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         rate, gigabytes = process.submit(_measure, side, options).result()

@@ -2,22 +2,24 @@
 
 import tempfile
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import rlhf
 from benchmarks.harness import Options, Row
-from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds
+from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds, problems
+from rlhf.data.order import shuffled_rows
 
 BATCH = 8
 
 
 def conversations(options: Options, command: str) -> list[dict[str, Any]]:
-    """One step's worth, made of GSM8K's text. Every other pair has an earlier exchange in its prompt."""
-    problems = islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), 3 * BATCH)
-    turns = [(row["prompt"], [{"role": "assistant", "content": row["answer"]}]) for row in problems]
+    """One epoch of GSM8K's text, with no row twice. Every other pair has an earlier exchange in its prompt."""
+    turns = [
+        (row["prompt"], [{"role": "assistant", "content": row["answer"]}])
+        for row in problems(options, 3 * BATCH * options.steps)
+    ]
     rows = []
-    for index in range(BATCH):
+    for index in range(BATCH * options.steps):
         (earlier, earlier_answer), (question, right), (_, wrong) = turns[3 * index : 3 * index + 3]
         prompt = [*earlier, *earlier_answer, *question] if index % 2 else question
         pair = {"prompt": prompt, "chosen": right, "rejected": wrong}
@@ -41,9 +43,13 @@ def peer(command: str, options: Options) -> float:
     only_replies = {"assistant_only_loss": True} if command == "sft" else {}
     with tempfile.TemporaryDirectory() as out:
         config = getattr(trl, f"{name}Config")(
-            **peer_settings(options, out, 1, BATCH), model_init_kwargs={"dtype": "float32"}, **only_replies
+            **peer_settings(options, out, 1, BATCH),
+            model_init_kwargs={"dtype": "float32"},
+            train_sampling_strategy="sequential",
+            **only_replies,
         )
-        data = datasets.Dataset.from_list(conversations(options, command))
+        rows = conversations(options, command)
+        data = datasets.Dataset.from_list(rows).select(shuffled_rows(len(rows), 0, 0, len(rows)))  # our batches
         seconds = peer_step_seconds(getattr(trl, f"{name}Trainer")(options.model, args=config, train_dataset=data))
     return BATCH * len(seconds) / sum(seconds)
 

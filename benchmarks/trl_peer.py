@@ -2,11 +2,16 @@
 
 import json
 import time
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import rlhf
 from benchmarks.harness import Options
+
+
+def problems(options: Options, count: int) -> list[dict[str, Any]]:
+    return list(islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), count))
 
 
 def peer_settings(options: Options, out: str, micro_batch: int, batch: int) -> dict[str, Any]:

@@ -3,6 +3,20 @@
 from classic.api import evaluate, load, train, validate
 from classic.config import EvalConfig, ValidateConfig
 from classic.presets import configure
-from classic.runtime.errors import UserError
+from classic.runtime.config import ReportConfig
+from classic.runtime.errors import StopTraining, UserError
+from classic.runtime.report import write_report as report
 
-__all__ = ["EvalConfig", "UserError", "ValidateConfig", "configure", "evaluate", "load", "train", "validate"]
+__all__ = [
+    "EvalConfig",
+    "ReportConfig",
+    "StopTraining",
+    "UserError",
+    "ValidateConfig",
+    "configure",
+    "evaluate",
+    "load",
+    "report",
+    "train",
+    "validate",
+]

@@ -2,71 +2,49 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from classic.config import Config, EvalConfig, ValidateConfig, seed_list
+from classic.config import Config, EvalConfig, ValidateConfig
 from classic.runtime.config import check_not_redacted, read_record
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
 
 # Each function imports what it needs when it is called, so that `import classic` does not wait for torch.
 if TYPE_CHECKING:
     from classic.envs.task import EnvFactory
     from classic.policy import Policy
-    from classic.runtime.trainer import Run
+    from classic.runtime.overrides import Advantages, PolicyLoss
+    from classic.runtime.trainer import Callback, Run
     from classic.validation import Verdict
 
 
-def train(config: Config, *, env: EnvFactory | None = None) -> Run:
+def train(
+    config: Config,
+    *,
+    env: EnvFactory | None = None,
+    callbacks: Sequence[Callback] = (),
+    advantages: Advantages | None = None,
+    policy_loss: PolicyLoss | None = None,
+) -> Run:
     """Train one seed, or with `config.seeds` several, each in a folder of its own."""
     from classic.envs.task import Task
     from classic.runtime import loop
+    from classic.runtime.overrides import Overrides
+    from classic.several_seeds import train_seeds
     from classic.trainer import ClassicTrainer, tuned_for_small_networks
 
     task = Task(env or config.env, config.env_kwargs, config.max_episode_steps)
     if env:
         config = replace(config, env="")  # an id only chose the preset, and must not be reloaded in the factory's place
     if config.seeds:
-        return _train_seeds(config, env)
+        train_one = partial(train, env=env, callbacks=callbacks, advantages=advantages, policy_loss=policy_loss)
+        return train_seeds(config, train_one)
     with tuned_for_small_networks(config):
-        return loop.train(f"classic train {config.algorithm}", config, lambda: ClassicTrainer(config, task))
-
-
-def _train_seeds(config: Config, env: EnvFactory | None) -> Run:
-    import numpy as np
-
-    from classic.parallel import in_parallel
-    from classic.runtime.folder import claim
-    from classic.runtime.statistics import bootstrap_interval, interquartile_mean
-    from classic.runtime.trainer import Run
-
-    seeds, started = seed_list(config.seeds, config.seed), time.perf_counter()
-    if not seeds or not config.eval_episodes:
-        raise UserError("--seeds needs at least one seed, and --eval-episodes above 0 to compare them.")
-    with claim(f"classic train {config.algorithm}", config) as folder:
-        folder.begin({}, {})
-        configs = [replace(config, seed=seed, seeds=(), out=str(folder.path / f"seed-{seed}")) for seed in seeds]
-        summaries = []
-        for seed, run in zip(seeds, in_parallel([partial(train, each, env=env) for each in configs]), strict=True):
-            say(f"seed {seed}: return {run.summary['after']['return']:.1f}")
-            summaries.append(run.summary)
-
-        summary: dict[str, Any] = {"seeds": seeds, "seconds": time.perf_counter() - started, "world_size": 1}
-        for moment in ("before", "after"):
-            returns = [each[moment]["return"] for each in summaries]
-            middle, interval = (
-                interquartile_mean(np.array(returns)),
-                bootstrap_interval(returns, interquartile_mean),
-            )
-            summary[moment] = {"return": float(middle), "interval": list(interval), "returns": returns}
-        folder.write_summary(summary)
-    say(f"Interquartile mean {middle:.1f}, 95% interval {interval[0]:.1f} to {interval[1]:.1f}. Saved to {folder.path}")
-    return Run(folder.path, summary)
+        build = partial(ClassicTrainer, config, task, Overrides(advantages, policy_loss))
+        return loop.train(f"classic train {config.algorithm}", config, build, callbacks)
 
 
 def load(
@@ -105,12 +83,12 @@ def _has_its_own_module(folder: Path, env: str) -> bool:
 
 def evaluate(config: EvalConfig, *, env: EnvFactory | None = None) -> dict[str, float]:
     """The mean `return` of a run's greedy policy."""
-    from classic.evaluation import record_gif, report
+    from classic.evaluation import assess, record_gif
 
     policy = load(config.run, env=env or config.env, env_kwargs=config.env_kwargs)
     if config.gif:
         record_gif(policy, Path(config.gif), config.seed)
-    return report(policy, config.episodes, config.seed)
+    return assess(policy, config.episodes, config.seed).figures
 
 
 def validate(config: ValidateConfig) -> Iterator[Verdict]:

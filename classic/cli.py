@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from classic import api
 from classic.config import CONFIGS, EvalConfig, ValidateConfig
 from classic.presets import config_class, preset_for
-from classic.runtime.cli import dispatch, named_positionals, parse_flags
+from classic.runtime.cli import dispatch, named_positionals, parse_flags, report_command
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
 
@@ -46,4 +46,6 @@ def validate(args: list[str]) -> None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    dispatch("classic", {"train": train, "eval": evaluate, "validate": validate}, args)
+    dispatch(
+        "classic", {"train": train, "eval": evaluate, "validate": validate, "report": report_command("classic")}, args
+    )

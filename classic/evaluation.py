@@ -11,6 +11,7 @@ from classic.envs.task import missing_extra
 from classic.envs.vector import Envs
 from classic.policy import Policy
 from classic.runtime.errors import UserError
+from classic.runtime.trainer import Outcome
 
 _AT_ONCE = 25
 
@@ -27,11 +28,12 @@ def play(policy: Policy, envs: Envs, episodes: int, first_seed: int) -> list[flo
     return returns[:episodes]
 
 
-def report(policy: Policy, episodes: int, seed: int) -> dict[str, float]:
-    """The figures of a summary, and of `classic eval`."""
+def assess(policy: Policy, episodes: int, seed: int) -> Outcome:
+    """For a summary and for `classic eval`. One seed gives every policy the same starts."""
     with closing(Envs(policy.task, min(episodes, _AT_ONCE))) as envs:
         returns = play(policy, envs, episodes, report_seed(seed))
-    return {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
+    figures = {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
+    return Outcome(figures, [{"return": each} for each in returns])
 
 
 def record_gif(policy: Policy, path: Path, seed: int) -> None:

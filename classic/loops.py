@@ -13,13 +13,14 @@ from classic.envs.vector import Envs, Step
 from classic.normalisers import RewardScaler
 from classic.replay import Replay
 from classic.runtime.loop import times_passed
+from classic.runtime.stopwatch import Stopwatch
 from classic.runtime.terminal import say
 
 
 class Loop(ABC):
-    def __init__(self, algorithm: Algorithm[Any]) -> None:
+    def __init__(self, algorithm: Algorithm[Any], stopwatch: Stopwatch) -> None:
         self.algorithm, config = algorithm, algorithm.config
-        self.config = config
+        self.config, self.stopwatch = config, stopwatch
         count = config.num_envs * algorithm.group_size
         self.envs = Envs(algorithm.task, count, own_seeds=algorithm.group_size > 1)
         self.scaler = RewardScaler(count, config.gamma).to(algorithm.device) if config.normalise_rewards else None
@@ -46,7 +47,8 @@ class Loop(ABC):
             )
         if self.scaler:
             batch = batch._replace(rewards=self.scaler(batch.rewards))
-        self.figures |= algorithm.update(batch)
+        with self.stopwatch("updates"):
+            self.figures |= algorithm.update(batch)
         algorithm.updates += 1
 
     def means(self) -> dict[str, float]:
@@ -102,8 +104,8 @@ class OnPolicyLoop(Loop):
 
 
 class OffPolicyLoop(Loop):
-    def __init__(self, algorithm: Algorithm[Any]) -> None:
-        super().__init__(algorithm)
+    def __init__(self, algorithm: Algorithm[Any], stopwatch: Stopwatch) -> None:
+        super().__init__(algorithm, stopwatch)
         config = self.config
         capacity = config.replay_size or max(config.train_every, config.num_envs)
         self.replay = Replay(min(capacity, config.steps + config.num_envs), algorithm.task, algorithm.device)

@@ -16,13 +16,15 @@ from classic.config import Config, ReplayConfig
 from classic.envs.seeds import SELECTION_SEED
 from classic.envs.task import DEFAULT_TIME_LIMIT, Task
 from classic.envs.vector import Envs
-from classic.evaluation import play, report
+from classic.evaluation import assess, play
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.overrides import Overrides
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
-from classic.runtime.trainer import Line, Outcome, Trainer
+from classic.runtime.trainer import Line, Outcome, Rows, Trainer
+from classic.runtime.verdict import Comparison, column, compare
 
 STEPS_A_LOG_LINE = 1000
 STEPS_WITHOUT_SIGNAL = 5000
@@ -33,7 +35,7 @@ class ClassicTrainer(Trainer):
     shown = ("return", "loss")
     goal = "return"
 
-    def __init__(self, config: Config, task: Task) -> None:
+    def __init__(self, config: Config, task: Task, overrides: Overrides | None = None) -> None:
         _check_fit(config, task)
         if task.limit_is_ours:
             say(f"{task.name} has no time limit, so --max-episode-steps is {DEFAULT_TIME_LIMIT:,}.")
@@ -41,9 +43,13 @@ class ClassicTrainer(Trainer):
             say(f"All {config.steps} steps are within --warm-up {config.warm_up}, so nothing will be learned.")
         with seeded(config.seed):
             self.algorithm = ALGORITHMS[config.algorithm](config, task)
-        self.loop = (OffPolicyLoop if isinstance(config, ReplayConfig) else OnPolicyLoop)(self.algorithm)
+        self.algorithm.overrides = overrides or Overrides()
+        self.loop = (OffPolicyLoop if isinstance(config, ReplayConfig) else OnPolicyLoop)(
+            self.algorithm, self.stopwatch
+        )
         self.config, self.last_step = config, config.steps
         self.setup = {"observations": str(task.observations.size), "actions": str(task.actions.space)}
+        self.setup |= self.algorithm.overrides.checked(config.algorithm, self.algorithm.overridable)
         self.best: dict[str, Any] = {"return": -math.inf}
         self.first_returns: list[float] = []  # up to two that differ
 
@@ -55,8 +61,9 @@ class ClassicTrainer(Trainer):
         config, loop = self.config, self.loop
         intervals = filter(None, (STEPS_A_LOG_LINE, config.eval_every, config.save_every))
         until = min(self.last_step, *((self.step // each + 1) * each for each in intervals))
-        while loop.step < until:
-            loop.advance()
+        with self.stopwatch("acting"):
+            while loop.step < until:
+                loop.advance()
         self.step = loop.step
 
         returns = loop.envs.finished_returns
@@ -81,7 +88,7 @@ class ClassicTrainer(Trainer):
     def evaluate(self) -> Outcome:
         """Before training, the reported figures. During it, the check that picks the policy to keep."""
         if self.step == 0:
-            return self.report()
+            return self.assess()
         policy = self.algorithm.policy
         mean = fmean(play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEED))
         if mean >= self.best["return"]:
@@ -96,12 +103,15 @@ class ClassicTrainer(Trainer):
             kept_step = self.best["step"]
             self.selection_envs.close()
         self.loop.envs.close()
-        outcome = self.report()
-        return Outcome(outcome.figures and outcome.figures | {"policy_step": kept_step})
+        outcome = self.assess()
+        return Outcome(outcome.figures and outcome.figures | {"policy_step": kept_step}, outcome.rows)
 
-    def report(self) -> Outcome:
+    def assess(self) -> Outcome:
         episodes = self.config.eval_episodes
-        return Outcome(report(self.algorithm.policy, episodes, self.config.seed) if episodes else {})
+        return assess(self.algorithm.policy, episodes, self.config.seed) if episodes else Outcome({})
+
+    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+        return compare("return", column(before, "return"), column(after, "return"), "episodes")
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"algorithm": self.algorithm.state_dict(), "loop": self.loop.state_dict()}

@@ -5,14 +5,13 @@ accelerate launch recipes/dpo.py [--model M] [--data YOUR_FILE] ...
 It takes every flag of `rlhf dpo`.
 """
 
-from pathlib import Path
 from typing import Any
 
 import rlhf
 
 DEFAULTS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",
-    "data": str(Path(__file__).resolve().parents[1] / "data" / "reviews"),
+    "data": rlhf.bundled_data("reviews"),
     "lr": 2e-4,
 }
 

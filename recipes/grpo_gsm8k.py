@@ -10,7 +10,7 @@ import torch
 
 import rlhf
 
-WORD_PROBLEMS = str(Path(__file__).resolve().parents[1] / "data" / "word_problems")
+WORD_PROBLEMS = rlhf.bundled_data("word_problems")
 ASK_FOR_MARK = 'Think step by step, and give the final answer after "####".'
 
 # LoRA rank, batch, learning rate and steps are those of verl's published run, which reached 54.3%.
@@ -55,7 +55,7 @@ CPU_OTHER_DATA: dict[str, Any] = CPU | {
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     config = rlhf.parse_flags(rlhf.GRPOConfig, **(GPU if on_gpu else CPU))
-    bundled = Path(config.data).resolve() == Path(WORD_PROBLEMS)
+    bundled = Path(config.data).resolve() == Path(WORD_PROBLEMS).resolve()
     if not on_gpu and not bundled:
         config = rlhf.parse_flags(rlhf.GRPOConfig, **CPU_OTHER_DATA)
     problems = "the bundled easy word problems (not GSM8K)" if bundled else config.data

@@ -6,7 +6,6 @@ distilgpt2 learns to write positive reviews. The policies never see the sentimen
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import rlhf
@@ -18,7 +17,7 @@ class Options(Settings):
     """SFT, a reward model, then PPO and GRPO."""
 
     model: str = "distilbert/distilgpt2"
-    data: str = str(Path(__file__).resolve().parents[1] / "data" / "reviews")
+    data: str = rlhf.bundled_data("reviews")
     judge: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
     out: str = "runs/pipeline"
     """Each stage's run folder goes in here."""
@@ -62,6 +61,7 @@ def main(options: Options) -> None:
             f"{key} {before[key]:.2f} → {after[key]:.2f}" for key in after if key.startswith(("reward", "judge", "kl"))
         )
         rlhf.say(f"{name}, held out: {', '.join(changes)}")
+    rlhf.say(f"All four stages are in {rlhf.report(rlhf.ReportConfig(runs=(options.out,)))}")
 
 
 if __name__ == "__main__":

@@ -5,14 +5,13 @@ accelerate launch recipes/ppo.py --reward RUN [--model M] [--data D] ...
 It takes every flag of `rlhf ppo`.
 """
 
-from pathlib import Path
 from typing import Any
 
 import rlhf
 
 DEFAULTS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",
-    "data": str(Path(__file__).resolve().parents[1] / "data" / "reviews"),
+    "data": rlhf.bundled_data("reviews"),
     "steps": 25,
     "lr": 3e-4,
     "max_new_tokens": 20,

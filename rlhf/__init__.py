@@ -1,26 +1,46 @@
 """Post-train Hugging Face language models, on the cores of `classic`."""
 
 from classic.runtime.cli import friendly_errors, parse_flags
-from classic.runtime.errors import UserError
+from classic.runtime.config import ReportConfig
+from classic.runtime.errors import StopTraining, UserError
+from classic.runtime.report import write_report as report
 from classic.runtime.terminal import say
-from rlhf.api import dpo, grpo, ppo, read_data, reward, score, sft
-from rlhf.config import DataConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
+from rlhf.api import bundled_data, chat, dpo, evaluate, grpo, ppo, read_data, reward, score, sft
+from rlhf.config import (
+    ChatConfig,
+    DataConfig,
+    DPOConfig,
+    EvalConfig,
+    GRPOConfig,
+    PPOConfig,
+    RewardConfig,
+    ScoreConfig,
+    SFTConfig,
+)
 
 __all__ = [
+    "ChatConfig",
     "DPOConfig",
     "DataConfig",
+    "EvalConfig",
     "GRPOConfig",
     "PPOConfig",
+    "ReportConfig",
     "RewardConfig",
     "SFTConfig",
     "ScoreConfig",
+    "StopTraining",
     "UserError",
+    "bundled_data",
+    "chat",
     "dpo",
+    "evaluate",
     "friendly_errors",
     "grpo",
     "parse_flags",
     "ppo",
     "read_data",
+    "report",
     "reward",
     "say",
     "score",

@@ -6,13 +6,20 @@ changed: the trained model is in the folder `run.model`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import resources
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from classic.runtime.config import GIVEN
+from classic.runtime.secrets import redact
+from classic.runtime.terminal import name_of
 from rlhf.config import (
+    ChatConfig,
     DataConfig,
     DPOConfig,
+    EvalConfig,
     GRPOConfig,
     OnlineConfig,
     PPOConfig,
@@ -27,6 +34,8 @@ if TYPE_CHECKING:
     from classic.runtime.trainer import Run, Trainer
     from rlhf.algorithms.base import Inputs
     from rlhf.data.sources import DataSource
+    from rlhf.evaluation import EvalInputs
+    from rlhf.model.loading import ModelSource
     from rlhf.rewards.mix import RewardSources
 
 
@@ -71,19 +80,71 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
     from rlhf.cluster import Cluster
     from rlhf.model.memory import is_out_of_memory
 
-    online = ("reward", "judge") if isinstance(config, OnlineConfig) else ()
-    if unknown := inputs.keys() - {"model", "tokenizer", "data", "eval_data", *online}:
-        raise TypeError(f"rlhf.{command}() takes no `{min(unknown)}=`. Settings go in its config.")
-    given = {name: each for name, each in inputs.items() if each is not None}
+    online = ("reward", "judge", "advantages", "policy_loss") if isinstance(config, OnlineConfig) else ()
+    given = _given(command, inputs, ("model", "tokenizer", "data", "eval_data", "callbacks", *online))
     cluster = Cluster(config)
+
+    def build() -> Trainer:
+        built = trainer(config, cluster, given)
+        built.setup |= {GIVEN + name: _recorded(name, each) for name, each in given.items() if hasattr(config, name)}
+        return built
+
     try:
         with cluster.together():
-            return train(f"rlhf {command}", config, lambda: trainer(config, cluster, given), cluster)
+            return train(f"rlhf {command}", config, build, inputs.get("callbacks") or (), cluster)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         advice = "Use LoRA or a smaller model, or shard it over several processes with --fsdp."
         raise RunStopped(f"There is not enough memory for the weights and their optimiser. {advice}") from error
+
+
+def _recorded(name: str, given: Any) -> Any:
+    """What a run's card and report should call an argument. An object that has no name is left blank."""
+    if isinstance(given, str | Path):
+        return redact(str(given))
+    if name not in ("reward", "judge"):
+        return ""
+    if isinstance(given, list | tuple):
+        return " ".join(_recorded(name, each) for each in given)
+    return name_of(given) if callable(given) else f"× {given}"
+
+
+def evaluate(config: EvalConfig, **inputs: Unpack[EvalInputs]) -> dict[str, Any]:
+    """Figures with their 95% intervals. With a baseline, also its figures and a `verdict`."""
+    from rlhf.cluster import Cluster
+    from rlhf.evaluation import EvalInputs, Evaluation
+
+    given = _given("evaluate", inputs, EvalInputs.__annotations__)
+    cluster = Cluster(config)
+    with cluster.together():
+        return Evaluation(config, cluster, given).run()
+
+
+def chat(
+    config: ChatConfig,
+    lines: Iterable[str] | None = None,
+    *,
+    model: ModelSource | None = None,
+    baseline: ModelSource | None = None,
+) -> None:
+    """Print the model's answer to each line, by default as they are typed."""
+    from rlhf.conversation import converse, load_speakers, typed_lines
+
+    given = _given("chat", {"model": model, "baseline": baseline}, ("model", "baseline"))
+    speakers = load_speakers(config, given.get("model", config.model), given.get("baseline", config.baseline))
+    converse(speakers, typed_lines() if lines is None else lines)
+
+
+def _given(function: str, inputs: Mapping[str, Any], accepted: Iterable[str]) -> Any:
+    if unknown := inputs.keys() - set(accepted):
+        raise TypeError(f"rlhf.{function}() takes no `{min(unknown)}=`. Settings go in its config.")
+    return {name: str(each) if isinstance(each, Path) else each for name, each in inputs.items() if each is not None}
+
+
+def bundled_data(name: Literal["word_problems", "reviews"]) -> str:
+    """The folder of a data set that is installed with the package."""
+    return str(resources.files("rlhf.bundled") / name)
 
 
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:

@@ -4,9 +4,21 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from classic.runtime.cli import Command, dispatch, named_positionals, parse_flags
+from classic.runtime.cli import Command, dispatch, named_positionals, parse_flags, report_command
+from classic.runtime.terminal import is_main_process
 from rlhf import api
-from rlhf.config import DataConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig, TrainConfig
+from rlhf.config import (
+    ChatConfig,
+    DataConfig,
+    DPOConfig,
+    EvalConfig,
+    GRPOConfig,
+    PPOConfig,
+    RewardConfig,
+    ScoreConfig,
+    SFTConfig,
+    TrainConfig,
+)
 
 
 def trainer(name: str, settings: type[TrainConfig], train: Callable[[Any], object]) -> Command:
@@ -27,6 +39,18 @@ def score(args: list[str]) -> None:
     _print_lines(api.score(parse_flags(ScoreConfig, args, prog="rlhf score")))
 
 
+def evaluate(args: list[str]) -> None:
+    """Score a model's replies, and compare them with a baseline's."""
+    result = api.evaluate(parse_flags(EvalConfig, args, prog="rlhf eval"))
+    if is_main_process():
+        _print_lines([result])
+
+
+def chat(args: list[str]) -> None:
+    """Talk to a model."""
+    api.chat(parse_flags(ChatConfig, named_positionals("--model", args), prog="rlhf chat"))
+
+
 def main(args: Sequence[str] | None = None) -> None:
     trainers = {
         "grpo": trainer("grpo", GRPOConfig, api.grpo),
@@ -35,7 +59,8 @@ def main(args: Sequence[str] | None = None) -> None:
         "sft": trainer("sft", SFTConfig, api.sft),
         "dpo": trainer("dpo", DPOConfig, api.dpo),
     }
-    dispatch("rlhf", trainers | {"data": data, "score": score}, args)
+    tools = {"data": data, "score": score, "eval": evaluate, "report": report_command("rlhf"), "chat": chat}
+    dispatch("rlhf", trainers | tools, args)
 
 
 def _print_lines(rows: Iterable[dict[str, Any]]) -> None:

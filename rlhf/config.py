@@ -12,6 +12,7 @@ from classic.runtime.config import (
     PositiveAmount,
     PositiveCount,
     RunConfig,
+    Seed,
     Settings,
     json_object,
 )
@@ -31,7 +32,7 @@ class DataConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(DataConfig):
+class ModelConfig(Settings):
     """The settings of any command that runs a model."""
 
     model: str = ""
@@ -55,7 +56,7 @@ class ModelConfig(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreConfig(ModelConfig):
+class ScoreConfig(ModelConfig, DataConfig):
     """Print the reward of each row, a line of JSON each."""
 
     reward: tuple[str, ...] = ()
@@ -63,7 +64,62 @@ class ScoreConfig(ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(RunConfig, ModelConfig):
+class SamplingConfig(ScoreConfig):
+    """The settings of the commands that write replies and score them."""
+
+    judge: tuple[str, ...] = ()
+    """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
+    max_new_tokens: PositiveCount = 256
+    """A completion is cut off here, or where the model's context ends."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(SamplingConfig):
+    """Answer the test split of --data, or all of a single file, and print the figures as JSON."""
+
+    baseline: str = ""
+    """A second model, to compare with on the same prompts and the same random draws."""
+    group_size: PositiveCount = 1
+    """Completions a prompt. Several give pass@k."""
+    temperature: Amount | None = None
+    """Default: 0, the likeliest token, for one completion a prompt, and 1 for several."""
+    eval_limit: PositiveCount | None = None
+    """The most rows to evaluate on. Default: all."""
+    seed: Seed = 0
+    """Decides the random draws."""
+    replies: str | None = None
+    """A new file to write every scored completion to, as JSON Lines."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group_size > 1 and self.temperature == 0:
+            raise UserError("At --temperature 0, all the completions of a --group-size would be the same. Raise it.")
+
+    @property
+    def sampling_temperature(self) -> float:
+        return float(self.group_size > 1) if self.temperature is None else self.temperature
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig(ModelConfig):
+    """Talk to a model. /reset starts again, and Ctrl-D leaves."""
+
+    compare: bool = False
+    """Show the model that a run started from beside it."""
+    baseline: str = ""
+    """Show this model beside it."""
+    system: str = ""
+    """A system prompt."""
+    temperature: Amount = 0.7
+    """0 takes the likeliest token."""
+    max_new_tokens: PositiveCount = 256
+    """A reply is cut off here."""
+    seed: Seed = 0
+    """Decides the random draws."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(RunConfig, ModelConfig, DataConfig):
     """The settings of every trainer."""
 
     default_lrs: ClassVar[tuple[float, float]] = (1e-4, 2e-6)
@@ -105,19 +161,15 @@ class TrainConfig(RunConfig, ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineConfig(TrainConfig, ScoreConfig):
+class OnlineConfig(TrainConfig, SamplingConfig):
     """The settings of the trainers that learn from their own samples."""
 
-    judge: tuple[str, ...] = ()
-    """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
     steps: PositiveCount = 100
     """Rollouts to train on."""
     prompts_per_step: PositiveCount = 8
     """Prompts a rollout, over all processes."""
     group_size: PositiveCount = 1
     """Completions a prompt."""
-    max_new_tokens: PositiveCount = 256
-    """A completion is cut off here, or where the model's context ends."""
     temperature: PositiveAmount = 1.0
     """For sampling, and for every log-prob."""
     eval_temperature: Amount = 0.0

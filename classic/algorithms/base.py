@@ -12,6 +12,7 @@ from classic.config import Config
 from classic.envs.task import Task
 from classic.networks import MLP
 from classic.policy import Policy, Rule
+from classic.runtime.overrides import Overrides
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 Figures = dict[str, Any]
@@ -21,6 +22,9 @@ Figures = dict[str, Any]
 class Algorithm(ABC, Generic[ConfigT]):
     serves: ClassVar[Literal["any", "discrete", "continuous"]] = "any"
     improves_policy: ClassVar[bool] = True
+    overridable: ClassVar[tuple[str, ...]] = ()
+    """Which of the `overrides` it calls."""
+    overrides = Overrides()
     horizon: int | None = 1
     """For the on-policy loop: steps between updates, or None for one whole episode in each environment."""
     group_size = 1

@@ -7,9 +7,7 @@ from classic.actors import Actor
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
 from classic.config import GRPOConfig
-from classic.core.advantages import group_advantages
 from classic.core.kl import kl_penalty
-from classic.core.policy import clipped_surrogate
 from classic.core.returns import discounted_returns
 from classic.core.weights import loss_weights
 from classic.networks import frozen_copy
@@ -18,6 +16,7 @@ from classic.optimiser import Adam
 
 class GRPO(Algorithm[GRPOConfig]):
     horizon = None
+    overridable = ("advantages", "policy_loss")
 
     def build(self) -> None:
         self.group_size = self.config.group_size
@@ -33,8 +32,9 @@ class GRPO(Algorithm[GRPOConfig]):
             returns = discounted_returns(rewards, batch.ended, self.config.gamma).masked_fill(~batch.real, torch.nan)
         else:
             returns = rewards.sum(0, keepdim=True)
-        advantages = group_advantages(returns.view(-1, self.group_size), divide_by_std=self.config.divide_by_std)
-        return advantages.view_as(returns).expand_as(rewards)
+        groups = returns.view(-1, self.group_size)
+        advantages = self.overrides.group_advantages(groups, divide_by_std=self.config.divide_by_std)
+        return advantages.reshape_as(returns).expand_as(rewards)
 
     def update(self, batch: Batch) -> Figures:
         config = self.config
@@ -48,7 +48,7 @@ class GRPO(Algorithm[GRPOConfig]):
 
         for _ in range(config.epochs):
             current = self.actor(observations).log_prob(actions)
-            losses = clipped_surrogate(current - old, advantages, config.clip, config.clip)
+            losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
             loss = (losses + config.kl_coef * kl_penalty(current, old, reference)) @ weights
             grad_norm = self.optimiser.minimise(loss, self.lr)
         return {"loss": loss, "grad_norm": grad_norm, "kl": kl}

@@ -1,6 +1,6 @@
 """PPO (Schulman et al. 2017): several epochs on each rollout of min(wA, clip(w, 1 − ε, 1 + ε) A)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from classic.algorithms.shared import minibatches, with_advantages
 from classic.batch import Batch
 from classic.core.advantages import whiten
 from classic.core.kl import k3
-from classic.core.policy import clipped_surrogate
 from classic.core.value import value_loss
 
 
@@ -19,9 +18,10 @@ class PPO(A2C):
     """The networks and the optimiser are A2C's."""
 
     config: Any
+    overridable: ClassVar[tuple[str, ...]] = ("policy_loss",)
 
     def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
-        return clipped_surrogate(current - old, advantages, self.config.clip, self.config.clip)
+        return self.overrides.policy_losses(current - old, advantages, self.config.clip, self.config.clip)
 
     def update(self, batch: Batch) -> Figures:
         config = self.config

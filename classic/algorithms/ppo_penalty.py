@@ -10,6 +10,8 @@ from classic.core.policy import surrogate
 
 
 class PPOPenalty(PPO):
+    overridable = ()
+
     def build(self) -> None:
         super().build()
         # At this gain β moves by up to half in one rollout, about as fast as in the paper.

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import tyro
 
-from classic.runtime.config import Settings, check_not_redacted, read_settings
+from classic.runtime.config import ReportConfig, Settings, check_not_redacted, read_settings
 from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.report import write_report
 from classic.runtime.terminal import printable
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -51,7 +52,7 @@ def _merge_repeats(args: list[str]) -> list[str]:
     into = others
     for arg in args:
         name, _, value = arg.partition("=")
-        if name in ("--reward", "--judge", "--columns"):
+        if name in ("--reward", "--judge", "--columns", "--log-with"):
             into = lists.setdefault(name, [name])
             into += [value] if value else []
             continue
@@ -74,6 +75,14 @@ def friendly_errors() -> Iterator[None]:
         sys.exit(getattr(error, "exit_status", 2))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def report_command(package: str) -> Command:
+    def report(args: list[str]) -> None:
+        """Write report.html for one run, or several side by side."""
+        print(write_report(parse_flags(ReportConfig, named_positionals("--runs", args), prog=f"{package} report")))
+
+    return report
 
 
 def dispatch(prog: str, commands: Mapping[str, Command], args: Sequence[str] | None) -> None:

@@ -5,18 +5,21 @@ import functools
 import json
 import os
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
 from classic.runtime.errors import UserError
-from classic.runtime.secrets import REDACTED
+from classic.runtime.secrets import REDACTED, redact
 
 FORMAT_VERSION = 1
 # What config.json records about a run beside its settings.
 RECORD_KEYS = ("format_version", "command", "versions", "setup")
+# In `setup`, what a setting's name starts with where an argument took its place.
+GIVEN = "given_"
 # These are for the person who types the command to decide, and no file can.
 NEVER_RECORDED = ("resume", "trust_remote_code")
 
@@ -50,7 +53,7 @@ class Settings:
         for name, adapter in _adapters(type(self)).items():  # type: ignore[arg-type]
             value = getattr(self, name)
             try:
-                checked = adapter.validate_python(os.fspath(value) if isinstance(value, Path) else value)
+                checked = adapter.validate_python(_without_paths(value))
             except ValidationError as error:
                 raise UserError(f"{flag(name)} is {value!r}. {error.errors()[0]['msg']}.") from None
             object.__setattr__(self, name, checked)
@@ -68,8 +71,16 @@ class RunConfig(Settings):
     """Steps between evaluations. 0 evaluates only before and after."""
     save_every: Count = 0
     """Steps between checkpoints. 0 saves one every ten minutes."""
+    log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Trackers to send each step's figures to."""
     resume: bool = False
     """Continue the run in --out, or start it if there is none."""
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_paths(each) for each in value]
+    return os.fspath(value) if isinstance(value, Path) else value
 
 
 @functools.cache
@@ -95,6 +106,12 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def settings_as_used(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with what Python objects replaced put right. It is safe to show them."""
+    given = {name[len(GIVEN) :]: each for name, each in record.get("setup", {}).items() if name.startswith(GIVEN)}
+    return {name: redact(value) for name, value in {**record, **given}.items() if name not in (*RECORD_KEYS, "out")}
+
+
 def check_format(record: dict[str, Any], path: Path) -> None:
     if record.get("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
@@ -116,3 +133,13 @@ def read_settings(path: Path, settings: type[Settings]) -> dict[str, Any]:
     if given.get("trust_remote_code"):
         raise UserError(f"{path} asks to run a model's own code. Only --trust-remote-code can allow that.")
     return given
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(Settings):
+    """Write report.html for one run, or for several side by side. A run may still be going."""
+
+    runs: tuple[str, ...] = ()
+    """Run folders, or folders of them. Runs that differ only in their seed are drawn as one band."""
+    out: str | None = None
+    """The file to write. Default: report.html in the folder if one is given, and otherwise here."""

@@ -17,6 +17,10 @@ class Diverged(RunStopped):
     """Training gave numbers that are not finite."""
 
 
+class StopTraining(Exception):
+    """For a callback to raise. The run ends after this step, and is evaluated and exported as usual."""
+
+
 def first_line(error: BaseException) -> str:
     """Enough of a library's error to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__

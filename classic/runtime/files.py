@@ -30,9 +30,9 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, contested: bool = False) -> Iterator[Path]:
     """Yield a scratch path, and move the file or folder written there to `path` once it is whole."""
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name}{f'.{os.getpid()}' if contested else ''}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(scratch)
@@ -77,3 +77,10 @@ def plain(record: Mapping[str, Any]) -> dict[str, Any]:
 def write_json(path: Path, record: dict[str, Any]) -> None:
     with replacing(path) as scratch:
         scratch.write_text(to_json(record, indent=2) + "\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The records of a log, if there is one. A last line that is still being written is left out."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))

@@ -14,17 +14,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from classic.runtime.config import FORMAT_VERSION, NEVER_RECORDED, RunConfig, flag, read_record
-from classic.runtime.errors import UserError
-from classic.runtime.files import remove, replacing, sync, to_json, write_json, writing
+from classic.runtime.card import model_card
+from classic.runtime.config import FORMAT_VERSION, NEVER_RECORDED, ReportConfig, RunConfig, flag, read_record
+from classic.runtime.errors import UserError, first_line
+from classic.runtime.files import read_lines, remove, replacing, sync, to_json, write_json, writing
+from classic.runtime.report import write_report
 from classic.runtime.secrets import redact
+from classic.runtime.terminal import say
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-_CONTENTS = ("config.json", "summary.json", "model", "checkpoints", "evaluation", *LOGS)
+_CONTENTS = ("config.json", "summary.json", "model", "checkpoints", "evaluation", "progress.json", "report.html", *LOGS)
 _LIBRARIES = ("tandem-rl", "torch", "transformers", "accelerate", "peft", "gymnasium", "numpy")
 # A resumed run may differ in these, as none of them changes what the steps so far would have been.
 _MAY_CHANGE = {
-    *("out", "steps", "save_every", "export_best"),
+    *("out", "steps", "save_every", "export_best", "log_with"),
     *("threads", "fsdp", "micro_batch_tokens", "activation_checkpointing"),
 }
 
@@ -72,7 +75,8 @@ class RunFolder:
     def begin(self, setup: dict[str, Any], log_sizes: dict[str, int]) -> None:
         """Record the settings, and cut off what was logged after the checkpoint, as those steps are taken again."""
         with writing(self.path):
-            (self.path / "summary.json").unlink(missing_ok=True)
+            for outdated in ("summary.json", "report.html", "evaluation/after.jsonl"):
+                (self.path / outdated).unlink(missing_ok=True)
             for log, size in self.log_sizes().items():
                 os.truncate(self.path / log, min(size, log_sizes.get(log, 0)))
         versions = {"python": platform.python_version()}
@@ -102,13 +106,25 @@ class RunFolder:
         with replacing(self.path / "evaluation" / f"{moment}.jsonl") as scratch:
             scratch.write_text("".join(to_json(row) + "\n" for row in rows))
 
-    def write_model(self, export: Callable[[Path], None]) -> None:
+    def read_evaluation(self, moment: str) -> list[dict[str, Any]]:
+        return list(read_lines(self.path / "evaluation" / f"{moment}.jsonl"))
+
+    def write_model(self, export: Callable[[Path], None], summary: dict[str, Any]) -> None:
         with replacing(self.path / "model") as scratch:
             export(scratch)
+            card = model_card(read_record(self.path / "config.json"), summary)
+            (scratch / "README.md").write_text(card, "utf-8", "replace")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """This marks the run as finished."""
         write_json(self.path / "summary.json", summary)
+
+    def write_report(self, progress: dict[str, Any]) -> None:
+        try:
+            write_json(self.path / "progress.json", progress)
+            write_report(ReportConfig(runs=(str(self.path),)))
+        except Exception as error:  # whatever went wrong, it is not worth a run
+            say(f"The report could not be written: {first_line(error)}")
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -10,27 +10,63 @@ from typing import Any
 
 from classic.runtime.checkpoints import Checkpoints
 from classic.runtime.config import RunConfig
-from classic.runtime.errors import RunStopped, UserError
-from classic.runtime.files import plain
-from classic.runtime.folder import RunFolder, claim, lasting_settings
+from classic.runtime.errors import RunStopped, StopTraining, UserError
+from classic.runtime.files import plain, read_lines
+from classic.runtime.folder import RunFolder, claim, lasting_settings, recorded_settings
 from classic.runtime.progress import progress_display
 from classic.runtime.ranks import Ranks
+from classic.runtime.report.findings import findings
 from classic.runtime.signals import deferred_signals
 from classic.runtime.terminal import describe, say
-from classic.runtime.trainer import Line, Outcome, Run, Trainer
+from classic.runtime.trackers import check_installed, tracking
+from classic.runtime.trainer import Callback, Line, Outcome, Run, Trainer
+from classic.runtime.verdict import verdict
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
+SECONDS_BETWEEN_REPORTS = 30
 STEPS_WATCHED = 5
 
 
-def train(command: str, config: RunConfig, build: Callable[[], Trainer], ranks: Ranks | None = None) -> Run:
+def train(
+    command: str,
+    config: RunConfig,
+    build: Callable[[], Trainer],
+    callbacks: Sequence[Callback] = (),
+    ranks: Ranks | None = None,
+) -> Run:
     """Run the trainer that `build` makes. It is called once the folder is known to be free."""
     ranks = ranks or Ranks()
     started = time.perf_counter()
+    check_installed(config.log_with)
     with ExitStack() as stack:
         folder = stack.enter_context(claim(command, config)) if ranks.is_main else None
         path = ranks.gather(folder.path if folder else Path())[0]
-        return _Loop(build(), config, path, folder, ranks, started).run()
+        loop = _Loop(build(), config, path, folder, ranks, started)
+        loop.start()
+        trackers = config.log_with if ranks.is_main else ()
+        with tracking(trackers, path, recorded_settings(config), loop.trainer.step) as send:
+            if not loop.trainer.step:
+                send(_held_out(0, loop.history.before))
+            try:
+                loop.take_steps([send, *callbacks] if ranks.is_main else [])
+            except RunStopped:
+                loop.report()
+                raise
+            run = loop.finish()
+            send(_held_out(loop.trainer.step, run.summary["after"]))
+        return run
+
+
+def _held_out(step: int, figures: Line) -> Line:
+    return {"step": step} | {f"held_out/{name}": value for name, value in figures.items()}
+
+
+def announce(path: Path, summary: Mapping[str, Any]) -> None:
+    """A run's last words."""
+    for finding in findings(summary, list(read_lines(path / "metrics.jsonl"))):
+        say(f"{finding.name}: {finding.text}")
+    say(f"Saved the run to {path}. Its report is {path / 'report.html'}")
+    say(f"Verdict. {summary['verdict']['text']}")
 
 
 def times_passed(interval: int, previous: int, step: int) -> int:
@@ -58,17 +94,14 @@ class _Loop:
     ranks: Ranks
     started: float
     history: _History = field(default_factory=_History)
+    report_due: float = 0.0
 
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
 
-    def run(self) -> Run:
-        self.start()
-        self.take_steps()
-        return self.finish()
-
     def start(self) -> None:
+        self.trainer.stopwatch.seconds["start-up"] += time.perf_counter() - self.started
         self.ranks.check_alike(lasting_settings(self.config) | self.trainer.setup | {"steps": self.trainer.last_step})
         checkpoint = self.checkpoints.load_last() if self.config.resume else None
         if len(set(self.ranks.gather(checkpoint and (checkpoint["step"], checkpoint["seconds"])))) > 1:
@@ -80,7 +113,7 @@ class _Loop:
         if self.folder:
             self.folder.begin(self.trainer.setup, checkpoint["log_sizes"] if checkpoint else {})
         if not checkpoint:
-            self.history.before = self.record("before", self.trainer.evaluate())
+            self.history.before = self.record("before", self.evaluation(self.trainer.evaluate))
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         trainer, step = self.trainer, checkpoint["step"]
@@ -95,9 +128,11 @@ class _Loop:
             **{each.name: checkpoint[each.name] for each in fields(_History) if each.name in checkpoint}
         )
         self.started -= checkpoint["seconds"]
+        for phase, seconds in checkpoint.get("timing", {}).items():
+            trainer.stopwatch.seconds[phase] += seconds
         say(f"Resuming from step {step}.")
 
-    def take_steps(self) -> None:
+    def take_steps(self, callbacks: Sequence[Callback]) -> None:
         trainer, config = self.trainer, self.config
         saved_at = time.monotonic()
         display = progress_display(trainer.step, trainer.last_step, visible=self.ranks.is_main)
@@ -114,21 +149,49 @@ class _Loop:
                     due = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
                 # While updates are being skipped, a save would only push out a checkpoint from before the trouble.
                 due &= math.isfinite(line.get("grad_norm") or 0)
-                votes = self.ranks.gather((due or self.history.best_step == trainer.step, max(signals, default=0)))
-                due, stop_signal = map(max, zip(*votes, strict=True))
-                if due or stop_signal or trainer.step >= trainer.last_step:
-                    self.save()
+                due |= self.history.best_step == trainer.step
+                votes = self.ranks.gather((due, self.is_called_off(callbacks, line), max(signals, default=0)))
+                due, called_off, stop_signal = map(max, zip(*votes, strict=True))
+                if due or called_off or stop_signal or trainer.step >= trainer.last_step:
+                    with trainer.stopwatch("saving"):
+                        self.save()
                     saved_at = time.monotonic()
+                if time.monotonic() > self.report_due:
+                    self.report()
                 if stop_signal:
                     advice = f"Add --out {self.path} --resume to the same command to continue."
                     raise RunStopped(f"Saved step {trainer.step}. {advice}", 128 + stop_signal)
+                if called_off:
+                    return
+
+    def is_called_off(self, callbacks: Sequence[Callback], line: Line) -> bool:
+        called_off = False
+        for callback in callbacks:
+            try:
+                callback(dict(line))
+            except StopTraining:
+                called_off = True
+        return called_off
+
+    def evaluation(self, evaluate: Callable[[], Outcome]) -> Outcome:
+        with self.trainer.stopwatch("evaluation", whole=True):
+            return evaluate()
+
+    def report(self) -> None:
+        began = time.monotonic()
+        if self.folder:
+            so_far = {"before": self.history.before, "warnings": list(self.history.warnings.values())}
+            self.folder.write_report(so_far | {"timing": self.trainer.stopwatch.seconds})
+        # A long log takes longer to draw, and must not slow the run.
+        self.report_due = began + max(SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - began))
 
     def take_step(self) -> Line:
         trainer, previous, began = self.trainer, self.trainer.step, time.perf_counter()
-        outcome = trainer.advance()
+        with trainer.stopwatch("updates"):
+            outcome = trainer.advance()
         line = {"step": trainer.step, "seconds": time.perf_counter() - began, **outcome.figures}
         if self.config.eval_every and times_passed(self.config.eval_every, previous, trainer.step):
-            held_out = trainer.evaluate().figures
+            held_out = self.evaluation(trainer.evaluate).figures
             line |= {f"eval_{name}": value for name, value in held_out.items()}
             if (merit := self.merit(held_out)) > self.history.best_merit:
                 self.history.best_step, self.history.best_merit = trainer.step, float(merit)
@@ -158,6 +221,7 @@ class _Loop:
             "last_step": self.trainer.last_step,
             "setup": self.trainer.setup,
             "seconds": time.perf_counter() - self.started,
+            "timing": dict(self.trainer.stopwatch.seconds),
             "trainer": self.trainer.state_dict(),
             **asdict(self.history),
         }
@@ -168,27 +232,31 @@ class _Loop:
 
     def finish(self) -> Run:
         trainer, history = self.trainer, self.history
-        after = trainer.evaluate_result()
+        after = self.evaluation(trainer.evaluate_result)
         if trainer.exports_best and history.best_step and history.best_merit > self.merit(after.figures):
             trainer.load_state_dict(self.checkpoints.load(history.best_step)["trainer"])
-            after = trainer.evaluate_result()
+            after = self.evaluation(trainer.evaluate_result)
             after.figures["policy_step"] = history.best_step
         self.record("after", after)
-        trainer.prepare_export()
-        if self.folder:
-            self.folder.write_model(trainer.export)
-        summary = {
+        summary: dict[str, Any] = {
             "steps": trainer.step,
-            "seconds": time.perf_counter() - self.started,
             "world_size": self.ranks.size,
             "before": history.before,
             "after": after.figures,
             "best_step": history.best_step,
             "warnings": list(history.warnings.values()),
         }
+        trainer.prepare_export()
         if self.folder:
+            before = self.folder.read_evaluation("before")
+            comparisons = trainer.compare(before, after.rows) if before and after.rows else []
+            summary["verdict"] = verdict(comparisons, trainer.caveat)
+            with trainer.stopwatch("saving"):
+                self.folder.write_model(trainer.export, summary)
+            summary["seconds"] = time.perf_counter() - self.started
             self.folder.write_summary(summary)
-        say(f"Saved the run to {self.path}")
+            self.report()
+            announce(self.path, summary)
         return Run(self.path, self.ranks.gather(summary)[0])
 
     def record(self, moment: str, evaluation: Outcome) -> dict[str, Any]:

@@ -20,18 +20,24 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 _FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """inputs @ weightᵀ + bias, for use where no gradient is recorded. [..., I], [O, I] → [..., O]."""
-    if _suits_onednn(inputs, weight, weight.shape[0]):
-        return _onednn(inputs, weight, bias)
-    return functional.linear(inputs, weight, bias)
-
-
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, with `product` in the forward and backward passes."""
+    """inputs @ weightᵀ + bias, as `torch.nn.functional.linear`. [..., I], [O, I] → [..., O]."""
     if _suits_onednn(inputs, weight, weight.shape[0]):
         return (_Linear.apply if torch.is_grad_enabled() else _onednn)(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
+
+
+def prefers_single_matrices(inputs: Tensor, weights: Tensor) -> bool:
+    """Whether `batched_linear` would be faster on one matrix at a time."""
+    large = inputs.shape[1] * inputs.shape[2] * weights.shape[1] >= _FEWEST_MULTIPLICATIONS
+    return large and _HAS_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32
+
+
+def batched_linear(inputs: Tensor, weights: Tensor) -> Tensor:
+    """Without gradients. [B, N, I], [B, O, I] → [B, N, O]."""
+    if len(inputs) == 1 and prefers_single_matrices(inputs, weights):
+        return _onednn(inputs, weights[0], None)
+    return torch.bmm(inputs, weights.mT)
 
 
 def matrix_products(largest_weight: int) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 
 @contextmanager
 def progress_display(
-    first_step: int, last_step: int, *, visible: bool
+    first_step: int, last_step: int, *, visible: bool, unit: str = "step"
 ) -> Iterator[Callable[[int, Mapping[str, object]], None]]:
     """Yield a function that shows a step's figures and the time left."""
     console = Console(stderr=True)
@@ -40,7 +40,7 @@ def progress_display(
                 return
             shown = now
             left = timedelta(seconds=round((now - since) * max(last_step - step, 0) / (step - since_step)))
-            line = f"step {step}/{last_step}  {describe(figures)}  {left} left"
+            line = f"{unit} {step}/{last_step}  {describe(figures)}  {left} left"
             if live:
                 bar.update(task, completed=step, description=line, refresh=True)
             else:

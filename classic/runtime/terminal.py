@@ -13,16 +13,28 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def say(message: str, *, from_any_process: bool = False) -> None:
     """Print once, however many processes are running, unless it is news of this process alone."""
-    if from_any_process or os.environ.get("RANK", "0") == "0":
+    if from_any_process or is_main_process():
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def number(value: object) -> str:
+    """A figure to four digits, or a dash for one that was not measured."""
+    if isinstance(value, list):
+        return " ".join(map(number, value))
+    return f"{value:.4g}" if isinstance(value, float) else "–" if value is None else str(value)
 
 
 def describe(figures: Mapping[str, object]) -> str:
     """`reward 0.412  kl 0.0031`, leaving out what was not measured."""
-    return "  ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in figures.items()
-        if value is not None
-    )
+    return "  ".join(f"{name} {number(value)}" for name, value in figures.items() if value is not None)
+
+
+def name_of(function: object) -> str:
+    named = getattr(function, "func", function)  # a functools.partial has no name of its own
+    return getattr(named, "__name__", type(named).__name__)

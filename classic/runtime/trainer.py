@@ -1,13 +1,20 @@
 """What the outer loop needs from an algorithm, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from classic.runtime.stopwatch import Stopwatch
+from classic.runtime.verdict import Comparison
+
 Line = Mapping[str, Any]
 """A step's figures, as in metrics.jsonl."""
+Callback = Callable[[Line], object]
+"""Called on the main process after each step. It may raise `StopTraining`."""
+Rows = Sequence[Mapping[str, Any]]
 
 
 @dataclass
@@ -29,9 +36,13 @@ class Run:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def verdict(self) -> str:
+        return str(self.summary["verdict"]["text"])
+
 
 class Trainer(ABC):
-    """Every process calls every method, except `export`."""
+    """Every process calls every method, except `compare` and `export`."""
 
     step = 0
     last_step: int
@@ -41,8 +52,14 @@ class Trainer(ABC):
     """The held-out figure that training should raise, or if it is `loss`, lower."""
     exports_best = False
     """Whether the run goes back to its best checkpoint for the export."""
+    caveat = ""
+    """What keeps the held-out figures from being a fair test, if anything does."""
     setup: dict[str, Any]
     """What was worked out from the settings, the data and the hardware. A resumed run must match it."""
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     @abstractmethod
     def advance(self) -> Outcome:
@@ -55,6 +72,10 @@ class Trainer(ABC):
     def evaluate_result(self) -> Outcome:
         """Measure the model that `export` writes."""
         return self.evaluate()
+
+    @abstractmethod
+    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+        """What the rows of two evaluations show, with the figure that decides the verdict first."""
 
     def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
         """What looks wrong in the last few steps, by kind, in plain words and with the setting to change."""

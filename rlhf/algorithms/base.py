@@ -1,14 +1,17 @@
 """What the trainers share: an optimiser, a dispatcher for each step's work, and the export."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from classic.runtime.overrides import Advantages, PolicyLoss
 from classic.runtime.terminal import say
-from classic.runtime.trainer import Trainer
+from classic.runtime.trainer import Callback, Trainer
 from rlhf.cluster import Cluster
 from rlhf.config import ModelConfig, TrainConfig
 from rlhf.data.sources import DataSource
@@ -24,7 +27,7 @@ from rlhf.rewards.mix import RewardSources
 
 
 class Inputs(TypedDict, total=False):
-    """Objects that take the place of a config's names."""
+    """Objects that take the place of a config's names, and functions that only Python can give."""
 
     model: ModelSource
     tokenizer: PreTrainedTokenizerBase
@@ -32,6 +35,9 @@ class Inputs(TypedDict, total=False):
     eval_data: DataSource
     reward: RewardSources
     judge: RewardSources
+    callbacks: Sequence[Callback]
+    advantages: Advantages
+    policy_loss: PolicyLoss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +66,10 @@ class ModelTrainer(Trainer):
         """`network` is exported. The `others` are trained beside it."""
         self.config, self.cluster, self.data, self.codec, self.network = config, cluster, data, codec, network
         self.exports_best = config.export_best
+        if np.isin(data.train.prompt_keys, data.held_out.prompt_keys).any():
+            self.caveat = "These prompts were trained on, so this says nothing of new ones."
+        elif config.export_best:
+            self.caveat = "The checkpoint was picked on these same rows, which flatters it."
         networks = [each for each in (network, *others) if isinstance(each, Network)]
         if config.activation_checkpointing:
             for each in networks:

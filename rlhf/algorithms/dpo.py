@@ -1,6 +1,7 @@
 """DPO (Rafailov et al. 2023): Bradley-Terry on the implicit reward β log(current / reference)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,13 @@ from rlhf.algorithms.offline import OfflineTrainer, load_data
 from rlhf.cluster import Cluster
 from rlhf.config import DPOConfig
 from rlhf.data.example import Example
-from rlhf.group import Unit
+from rlhf.data.table import Table
+from rlhf.dispatcher import Measures
+from rlhf.group import Continuation, Unit
 from rlhf.model.chat import Codec
 from rlhf.model.policy import Policy
+
+_UNKNOWN = 1.0  # which no log-prob is
 
 
 def both_replies(codec: Codec, example: Example) -> Unit:
@@ -28,10 +33,34 @@ class DPO(OfflineTrainer):
         codec, data = load_data(config, inputs, pretrained, "pairs", both_replies)
         self.policy = Policy(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.policy.network)
+        # The reference's log-probs of each row's two replies, so that no later epoch or evaluation computes them.
+        self.references = {name: torch.full((len(table), 2), _UNKNOWN) for name, table in vars(data).items()}
 
-    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
-        replies = [reply for pair in units for reply in pair]
-        reference = self.policy.reference_logprobs(replies)
-        log_ratios = (self.network.logprobs(replies) - reference).split([len(reply.tokens) for reply in replies])
-        chosen, rejected = self.config.beta * torch.stack([each.sum() for each in log_ratios]).view(-1, 2).T
+    @torch.no_grad()
+    def constants(self, table: Table, rows: list[int], units: Sequence[Unit]) -> Tensor:
+        known = self.references["train" if table is self.data.train else "held_out"]
+        if new := [index for index, row in enumerate(rows) if known[row, 0] == _UNKNOWN]:
+            pairs = [units[index] for index in new]
+            found = self.dispatcher.run(
+                pairs, lambda batch: {"reference": _totals(self.policy.reference_logprobs, pairs[batch])}
+            )
+            known[[rows[index] for index in new]] = found["reference"]
+        return known[rows]
+
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
+        chosen, rejected = self.config.beta * (_totals(self.network.logprobs, units) - constants).T
         return {"loss": bradley_terry(chosen, rejected), "chosen": chosen, "rejected": rejected}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"references": self.references}  # computed again, they would round differently
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.references |= {name: known.clone() for name, known in state.get("references", {}).items()}
+
+
+def _totals(logprobs_of: Callable[[list[Continuation]], Tensor], pairs: Sequence[Unit]) -> Tensor:
+    """The log-prob of each whole reply. → [B, 2]."""
+    replies = [reply for pair in pairs for reply in pair]
+    by_reply = logprobs_of(replies).split([len(reply.tokens) for reply in replies])
+    return torch.stack([each.sum() for each in by_reply]).view(-1, 2)

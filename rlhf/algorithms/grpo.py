@@ -1,23 +1,23 @@
 """GRPO (Shao et al. 2024), with Dr. GRPO, DAPO, GSPO and RLOO as settings."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from classic.core.advantages import group_advantages
 from classic.core.kl import k3, kl_penalty
 from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
 from classic.core.weights import loss_weights
 from rlhf.algorithms.base import Inputs
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap, sampler_logprobs
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
 from rlhf.cluster import Cluster
 from rlhf.config import GRPOConfig, Objective
 from rlhf.dispatcher import Measures
 from rlhf.rewards.mix import mean
-from rlhf.rollout.collector import Group, Sample
+from rlhf.rollout.collector import Group, Sample, sampler_logprobs
 
 
 def token_losses(
@@ -28,13 +28,14 @@ def token_losses(
     reference: Tensor | None,
     advantages: Tensor,
     lengths: Tensor,
+    policy_losses: Callable[[Tensor, Tensor, float, float], Tensor] = clipped_surrogate,
 ) -> Tensor:
     """Log-probs [N], and each completion's advantage and length [B] → [N]."""
     log_ratio = current - old
     if objective.sequence_ratio:
         log_ratio = sequence_log_ratio(log_ratio, lengths)
     advantages = advantages.repeat_interleave(lengths, output_size=len(current))
-    losses = clipped_surrogate(log_ratio, advantages, objective.clip_low, objective.clip_high)
+    losses = policy_losses(log_ratio, advantages, objective.clip_low, objective.clip_high)
     losses = losses * sampler_correction(old, sampler)
     if reference is not None:
         losses = losses + objective.kl_coef * kl_penalty(current, old, reference)
@@ -53,6 +54,7 @@ class _Item:
 
 class GRPO(OnlineTrainer):
     config: GRPOConfig
+    overridable = ("advantages", "policy_loss")
 
     def __init__(self, config: GRPOConfig, cluster: Cluster, inputs: Inputs) -> None:
         super().__init__(config, OnlineJob.load(config, cluster, inputs))
@@ -84,7 +86,7 @@ class GRPO(OnlineTrainer):
 
     def with_advantages(self, groups: list[Group]) -> list[_Item]:
         totals = [math.nan if each.score.total is None else each.score.total for group in groups for each in group]
-        advantages = group_advantages(
+        advantages = self.overrides.group_advantages(
             torch.tensor(totals, dtype=torch.float64).view(-1, self.config.group_size),
             divide_by_std=self.objective.divide_by_std,
             leave_one_out=self.objective.leave_one_out,
@@ -100,7 +102,10 @@ class GRPO(OnlineTrainer):
         """One update. The weights are fixed first, so what is skipped or split afterwards changes nothing."""
         objective, temperature, device = self.objective, self.config.temperature, self.network.device
         all_lengths = torch.tensor([len(item.sample.reply.tokens) for item in items])
-        useful = [index for index, item in enumerate(items) if item.advantage or objective.kl_coef]
+        skips = not (
+            objective.kl_coef or self.overrides.policy_loss
+        )  # only our loss is known to be 0 with no advantage
+        useful = [index for index, item in enumerate(items) if item.advantage or not skips]
         weights = loss_weights(all_lengths, objective.loss_average, self.config.max_new_tokens)[useful]
         items, lengths = [items[index] for index in useful], all_lengths[useful].long()
         samples = [item.sample for item in items]
@@ -116,7 +121,9 @@ class GRPO(OnlineTrainer):
             old = current.detach() if is_first else _joined([item.old for item in members], device)
             reference = _joined([item.reference for item in members], device) if objective.kl_coef else None
             advantages = torch.tensor([item.advantage for item in members], device=device)
-            losses = token_losses(objective, current, old, sampler, reference, advantages, sizes)
+            losses = token_losses(
+                objective, current, old, sampler, reference, advantages, sizes, self.overrides.policy_losses
+            )
             return {"loss": losses * weights[batch].to(device).repeat_interleave(sizes), "current": current}
 
         measures = self.dispatcher.run([[sample.continuation] for sample in samples], work)

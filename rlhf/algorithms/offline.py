@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from classic.runtime.errors import UserError
+from classic.runtime.statistics import wins
 from classic.runtime.terminal import say
-from classic.runtime.trainer import Line, Outcome
+from classic.runtime.trainer import Line, Outcome, Rows
+from classic.runtime.verdict import Comparison, compare
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer
 from rlhf.cluster import Cluster
 from rlhf.config import OfflineConfig
@@ -24,7 +26,12 @@ from rlhf.group import Unit
 from rlhf.model.chat import Codec, which_fit
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
-from rlhf.preferences import agreement, wins
+from rlhf.model.policy import stop_tokens
+from rlhf.preferences import agreement
+from rlhf.rollout.engine import generate
+from rlhf.rollout.sampling import Request
+
+SHOWN_REPLIES, SHOWN_TOKENS = 4, 48
 
 Encode = Callable[[Codec, Example], Unit]
 
@@ -54,6 +61,7 @@ def load_data(
 class OfflineTrainer(ModelTrainer):
     shown: tuple[str, ...] = ("loss", "accuracy")
     goal = "accuracy"
+    writes = True
     config: Any
     encode: Encode
 
@@ -65,8 +73,12 @@ class OfflineTrainer(ModelTrainer):
         self.annealing_steps = max(planned, self.last_step)
 
     @abstractmethod
-    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
         """For a micro-batch: `loss`, and for pairs the scores `chosen` and `rejected`. → [B] each."""
+
+    def constants(self, table: Table, rows: list[int], units: Sequence[Unit]) -> Tensor:
+        """What the loss needs of each row that training does not change. → [B, ...]."""
+        return torch.zeros(len(rows))
 
     def terms_in(self, units: Sequence[Unit]) -> int:
         """What the sum of the losses is divided by."""
@@ -76,7 +88,7 @@ class OfflineTrainer(ModelTrainer):
         size, batch_size = len(self.data.train), self.config.batch_size
         epoch, start = self.step // self.steps_an_epoch, self.step % self.steps_an_epoch * batch_size
         rows = shuffled_rows(size, self.config.seed, epoch * size + start, min(batch_size, size - start))
-        loss, measures = self.run([self.data.train[row] for row in rows])
+        loss, measures = self.run(self.data.train, rows)
         figures = {"loss": loss, "grad_norm": self.descend(), "epoch": epoch + (start + len(rows)) / size}
         if "chosen" in measures:
             figures["accuracy"] = float(wins(measures["chosen"], measures["rejected"]).mean())
@@ -95,27 +107,51 @@ class OfflineTrainer(ModelTrainer):
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
             return Outcome({})
-        loss, measures = self.run(examples)
+        loss, measures = self.run(self.data.held_out, range(len(examples)))
         rows = [
             example.as_row() | {"scores": {name: float(values[index]) for name, values in measures.items()}}
             for index, example in enumerate(examples)
         ]
+        if self.writes:
+            _, firsts = np.unique(self.data.held_out.prompt_keys, return_index=True)
+            shown = [index for index in sorted(firsts)[:SHOWN_REPLIES] if examples[index].prompt[-1]["content"]]
+            for index, reply in zip(shown, self.replies_to([examples[index] for index in shown]), strict=True):
+                rows[index]["model_reply"] = reply
         figures = agreement(examples, measures["chosen"], measures["rejected"]) if "chosen" in measures else {}
         return Outcome({"loss": loss, **figures, "rows": len(examples)}, rows)
 
-    def run(self, examples: Sequence[Example]) -> tuple[float, dict[str, np.ndarray]]:
-        """The mean loss and each example's measures. Gradients are added up too, unless they are off."""
-        units = [self.encode(self.codec, example) for example in examples]
+    def replies_to(self, examples: Sequence[Example]) -> list[str]:
+        """The start of the likeliest reply to each, for the report."""
+        context, stops = self.network.context_length, stop_tokens(self.network, self.codec.tokenizer)
+        prompts = [self.codec.prompt(example, context) for example in examples]
+        requests = [Request(prompt, min(SHOWN_TOKENS, context - len(prompt))) for prompt in prompts]
+        with self.network.for_rollout() as network:
+            replies = [reply for (reply,) in generate(network, requests, 1, 0, stops)]
+        return [self.codec.reply(each.tokens, each.finished) + ("" if each.finished else " […]") for each in replies]
+
+    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+        old, new = (wins(scores(rows, "chosen"), scores(rows, "rejected")).tolist() for rows in (before, after))
+        return compare("accuracy", old, new, "prompts", self.data.held_out.prompt_keys)
+
+    def run(self, table: Table, rows: Sequence[int]) -> tuple[float, dict[str, np.ndarray]]:
+        """The mean loss and each row's measures. Gradients are added up too, unless they are off."""
+        units = [self.encode(self.codec, table[row]) for row in rows]
         terms = self.terms_in(units)
         # Neighbours share their prefixes in a pack, and their padding on the stock path.
         keys = [unit[0].prompt if self.network.packed else [max(map(len, unit))] for unit in units]
         order = sorted(range(len(units)), key=keys.__getitem__)
-        examples, units = [examples[index] for index in order], [units[index] for index in order]
+        units = [units[index] for index in order]
+        constants = self.constants(table, [rows[index] for index in order], units).to(self.network.device)
 
         def work(batch: slice) -> Measures:
-            measures = self.measure(examples[batch], units[batch])
+            measures = self.measure(units[batch], constants[batch])
             return measures | {"loss": measures["loss"] / terms}
 
         back = np.argsort(order)
         measures = {name: each.double().numpy()[back] for name, each in self.dispatcher.run(units, work).items()}
         return float(measures["loss"].sum()), measures | {"loss": measures["loss"] * terms}
+
+
+def scores(rows: Rows, name: str) -> np.ndarray:
+    """One of the measures in an evaluation's rows."""
+    return np.array([row["scores"][name] for row in rows], float)

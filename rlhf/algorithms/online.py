@@ -11,19 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from classic.core.kl import k3
+from classic.runtime.overrides import Overrides
 from classic.runtime.terminal import say
-from classic.runtime.trainer import Line, Outcome
+from classic.runtime.trainer import Line, Outcome, Rows
+from classic.runtime.verdict import Comparison
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer, pretrained_model
 from rlhf.algorithms.concerns import online_concerns
 from rlhf.cluster import Cluster
 from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
-from rlhf.model.chat import Codec, which_fit
+from rlhf.model.chat import Codec, check_prompts_fit
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
-from rlhf.rewards.mix import RewardMix, mean
-from rlhf.rollout.collector import Collector, Group, Sample, summarise
+from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
+from rlhf.rollout.assessment import compare_replies, figures_of
+from rlhf.rollout.collector import Collector, Group, Sample, sampler_logprobs
 
 LOGGED_GROUPS = 4
 
@@ -36,13 +39,13 @@ class OnlineJob:
     data: Data
     rewards: RewardMix
     judge: RewardMix | None
+    overrides: Overrides
     policy: Policy
 
     @classmethod
     def load(cls, config: OnlineConfig, cluster: Cluster, inputs: Inputs) -> "OnlineJob":
         """The model's weights come last, after all that could be wrong with the rest has been looked for."""
-        rewards = RewardMix(inputs.get("reward", config.reward), config)
-        judge = RewardMix(inputs.get("judge", config.judge), config) if config.judge or "judge" in inputs else None
+        rewards, judge = reward_and_judge(config, inputs)
         train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"))
         rewards.check(chain(train, held_out))
         if judge and held_out:
@@ -50,24 +53,26 @@ class OnlineJob:
 
         pretrained = pretrained_model(config, inputs)
         codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
-        context = context_length(pretrained.config)
-        # `codec.prompt` refuses a prompt that is too long, and this is better found now than hours in.
-        all(which_fit(chain(train, held_out), lambda each: len(codec.prompt(each, context)), context - 1))
-        return cls(cluster, Data(train, held_out), rewards, judge, Policy(pretrained, codec, config, cluster))
+        check_prompts_fit(chain(train, held_out), codec, context_length(pretrained.config))
+        overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
+        policy = Policy(pretrained, codec, config, cluster)
+        return cls(cluster, Data(train, held_out), rewards, judge, overrides, policy)
 
 
 class OnlineTrainer(ModelTrainer):
     shown = ("reward", "kl", "finished", "length")
-    goal = "reward"
     config: OnlineConfig
+    overridable: tuple[str, ...]
 
     def __init__(self, config: OnlineConfig, job: OnlineJob, *others: Network | nn.Module) -> None:
-        self.policy, self.rewards = job.policy, job.rewards
+        self.policy, self.rewards, self.overrides = job.policy, job.rewards, job.overrides
         super().__init__(config, job.cluster, job.data, job.policy.codec, job.policy.network, *others)
         self.collector = Collector(
-            self.network, job.policy.codec, job.rewards, job.judge, job.cluster, config.max_new_tokens
+            self.network, job.policy.codec, job.rewards, job.judge, job.cluster, config.max_new_tokens, self.stopwatch
         )
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
+        self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
+        self.goal = "judge" if job.judge else "reward"
         self.prompts_used = 0
 
     @abstractmethod
@@ -93,7 +98,7 @@ class OnlineTrainer(ModelTrainer):
         logged = self.cluster.gather(self.rewards.logged())
         figures = {
             **{name: mean(each.get(name) for each in logged) for share in logged for name in share},
-            **summarise(samples),
+            **figures_of([sample.as_row() for sample in samples]),
             "reward_std": float(np.std(totals - totals[0])) if len(totals) else None,  # exactly 0 if all are equal
             "completion_tokens": tokens,
             # The mean surprise of a model's own samples estimates its entropy, at no cost.
@@ -116,10 +121,11 @@ class OnlineTrainer(ModelTrainer):
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> Tensor:
         """→ [N]."""
         texts = [sample.continuation for sample in samples]
-        measures = self.dispatcher.run(
-            [[text] for text in texts],
-            lambda batch: {"reference": self.policy.reference_logprobs(texts[batch], temperature)},
-        )
+        with self.stopwatch("reference"):
+            measures = self.dispatcher.run(
+                [[text] for text in texts],
+                lambda batch: {"reference": self.policy.reference_logprobs(texts[batch], temperature)},
+            )
         return measures["reference"]
 
     def measure_kl(self, samples: Sequence[Sample], temperature: float) -> float:
@@ -132,14 +138,18 @@ class OnlineTrainer(ModelTrainer):
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
             return Outcome({})
-        self.rewards.state.global_step, temperature = self.step, self.config.eval_temperature
-        # The same draws every time, so that two evaluations differ only by the model.
+        self.rewards.state.global_step, temperature = 0, self.config.eval_temperature
+        # The same draws and the same point in a reward's schedule, so that two evaluations differ only by the model.
         groups = self.collector.collect(examples, [(index,) for index in range(len(examples))], 1, temperature)
         samples = [sample for (sample,) in groups]
-        outcome = self.collector.assess(samples)
+        rows = self.collector.assess(samples)
+        outcome = Outcome(figures_of(rows) | {"rows": len(rows)}, rows)
         if temperature:  # greedy replies are not samples of the policy, and say nothing of its KL
             outcome.figures["kl"] = self.measure_kl(samples, temperature)
         return outcome
+
+    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+        return compare_replies(before, after, self.data.held_out.prompt_keys)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"prompts_used": self.prompts_used}
@@ -147,11 +157,6 @@ class OnlineTrainer(ModelTrainer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.prompts_used = state["prompts_used"]
-
-
-def sampler_logprobs(samples: Sequence[Sample]) -> Tensor:
-    """→ [N]."""
-    return torch.tensor([each for sample in samples for each in sample.sampler_logprobs])
 
 
 def largest_gap(current: Tensor, sampler: Tensor) -> float:

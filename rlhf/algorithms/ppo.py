@@ -8,11 +8,10 @@ from torch import Tensor
 
 from classic.core.advantages import gae, whiten
 from classic.core.kl import KLController, k1, k3
-from classic.core.policy import clipped_surrogate
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
 from rlhf.algorithms.base import Inputs, pretrained_model
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap, sampler_logprobs
+from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
 from rlhf.cluster import Cluster
 from rlhf.config import PPOConfig
 from rlhf.dispatcher import Measures
@@ -20,7 +19,7 @@ from rlhf.model.critic import SeparateCritic, SharedCritic
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
 from rlhf.rewards.model import ModelReward
-from rlhf.rollout.collector import Group, Sample
+from rlhf.rollout.collector import Group, Sample, sampler_logprobs
 
 
 def token_advantages(config: PPOConfig, scores: Tensor, penalties: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
@@ -33,6 +32,7 @@ def token_advantages(config: PPOConfig, scores: Tensor, penalties: Tensor, value
 
 class PPO(OnlineTrainer):
     config: PPOConfig
+    overridable = ("policy_loss",)
 
     def __init__(self, config: PPOConfig, cluster: Cluster, inputs: Inputs) -> None:
         job = OnlineJob.load(config, cluster, inputs)
@@ -80,7 +80,7 @@ class PPO(OnlineTrainer):
         def work(batch: slice) -> Measures:
             old, old_values, advantages, returns = torch.cat([*by_sample[batch]]).to(self.network.device).T
             current, values = self.critic.logprobs_and_values(texts[batch], config.temperature)
-            policy_loss = weight * clipped_surrogate(current - old, advantages, config.clip, config.clip)
+            policy_loss = weight * self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
             value_loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
             return {"loss": policy_loss + config.value_coef * value_loss, "value_loss": value_loss, "current": current}
 

@@ -19,6 +19,8 @@ from rlhf.config import RewardConfig
 from rlhf.data.columns import brief
 from rlhf.data.example import Example
 from rlhf.data.order import shuffled_rows
+from rlhf.data.table import Table
+from rlhf.dispatcher import Measures
 from rlhf.group import Continuation, Tokens, Unit
 from rlhf.model.chat import Codec
 from rlhf.model.scorer import Scorer
@@ -30,6 +32,7 @@ def both_texts(codec: Codec, example: Example) -> Unit:
 
 
 class RewardModel(OfflineTrainer):
+    writes = False
     encode = staticmethod(both_texts)
 
     def __init__(self, config: RewardConfig, cluster: Cluster, inputs: Inputs) -> None:
@@ -42,13 +45,15 @@ class RewardModel(OfflineTrainer):
         self.scorer = Scorer.trainable(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.scorer.network)
 
-    def losses(self, examples: Sequence[Example], chosen: Tensor, rejected: Tensor) -> Tensor:
-        margins = chosen.new_tensor([_margin(each, self.config.margin) for each in examples])
+    def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
         return bradley_terry(chosen, rejected, margins) + self.config.centring_coef * centring(chosen, rejected)
 
-    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
+    def constants(self, table: Table, rows: list[int], units: Sequence[Unit]) -> Tensor:
+        return torch.tensor([_margin(table[row], self.config.margin) for row in rows])
+
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
         chosen, rejected = self.scorer.logits(_texts(units)).view(-1, 2).T
-        return {"loss": self.losses(examples, chosen, rejected), "chosen": chosen, "rejected": rejected}
+        return {"loss": self.losses(chosen, rejected, constants), "chosen": chosen, "rejected": rejected}
 
     def advance(self) -> Outcome:
         if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:
@@ -60,12 +65,12 @@ class RewardModel(OfflineTrainer):
 
         A few hundred small steps from zero would leave it far from fitted, and small data sets have no more.
         """
-        rows = shuffled_rows(
-            len(self.data.train), self.config.seed, 0, min(self.config.probe_rows, len(self.data.train))
-        )
-        examples = sorted((self.data.train[row] for row in rows), key=Example.prompt_key)
-        say(f"Fitting the score head on {len(examples):,} pairs first.")
-        units = [both_texts(self.codec, example) for example in examples]
+        table = self.data.train
+        rows = shuffled_rows(len(table), self.config.seed, 0, min(self.config.probe_rows, len(table)))
+        rows.sort(key=table.prompt_keys.__getitem__)
+        say(f"Fitting the score head on {len(rows):,} pairs first.")
+        units = [both_texts(self.codec, table[row]) for row in rows]
+        margins = self.constants(table, rows, units)
         with torch.no_grad():
             found = self.dispatcher.run(units, lambda batch: {"features": self.scorer.features(_texts(units[batch]))})
         chosen, rejected = found["features"].double().unflatten(0, (-1, 2)).unbind(1)
@@ -77,7 +82,7 @@ class RewardModel(OfflineTrainer):
 
         def objective() -> Tensor:
             solver.zero_grad()
-            total = self.losses(examples, chosen @ weight, rejected @ weight).sum() + precision * weight @ weight / 2
+            total = self.losses(chosen @ weight, rejected @ weight, margins).sum() + precision * weight @ weight / 2
             total.backward()
             return total.detach()
 

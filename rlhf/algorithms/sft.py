@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from classic.runtime.errors import UserError
+from classic.runtime.trainer import Rows
+from classic.runtime.verdict import Comparison, compare
 from rlhf.algorithms.base import Inputs, pretrained_model
-from rlhf.algorithms.offline import OfflineTrainer, load_data
+from rlhf.algorithms.offline import OfflineTrainer, load_data, scores
 from rlhf.cluster import Cluster
 from rlhf.config import SFTConfig
 from rlhf.data.example import Example
+from rlhf.dispatcher import Measures
 from rlhf.group import Unit
 from rlhf.model.chat import Codec
 from rlhf.model.policy import Policy
@@ -45,7 +48,11 @@ class SFT(OfflineTrainer):
     def terms_in(self, units: Sequence[Unit]) -> int:
         return sum(len(turn.tokens) for unit in units for turn in unit)
 
-    def measure(self, examples: Sequence[Example], units: Sequence[Unit]) -> dict[str, Tensor]:
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
         logprobs = self.network.logprobs([turn for unit in units for turn in unit])
-        by_example = logprobs.split([self.terms_in([unit]) for unit in units])
-        return {"loss": -torch.stack([each.sum() for each in by_example])}
+        tokens = [self.terms_in([unit]) for unit in units]
+        return {"loss": -torch.stack([each.sum() for each in logprobs.split(tokens)]), "tokens": torch.tensor(tokens)}
+
+    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+        old, new = (scores(rows, "loss").tolist() for rows in (before, after))
+        return compare("loss", old, new, "prompts", self.data.held_out.prompt_keys, scores(after, "tokens"))

@@ -36,6 +36,12 @@ def read_replies(config: DataConfig, data: DataSource | None = None) -> Table:
     return table
 
 
+def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> tuple[Table, bool]:
+    """A source's test split, or else its only one, and whether it was a test split."""
+    train, test = find_splits(config.data if data is None else data, "prompts", Columns(config.columns), "--data")
+    return Table.of(_examples(test or train, "prompts", config)), test is not None  # type: ignore[arg-type]
+
+
 def load_tables(
     config: TrainConfig, kind: Kind, data: DataSource | None = None, eval_data: DataSource | None = None
 ) -> tuple[Table, Table]:

@@ -1,11 +1,14 @@
 """The one function registered with transformers. It hands attention to the layout of the current call."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from classic.runtime.matmul import batched_linear
 
 LAYOUT_ATTENTION = "tandem_layout"
 
@@ -31,8 +34,19 @@ def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
     return scores if cap is None else cap * torch.tanh(scores / cap)
 
 
-def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+def additive_mask(visible: Tensor) -> Tensor:
+    return torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, -torch.inf)
+
+
+def scores_of(queries: Tensor, keys: Tensor) -> Tensor:
+    """[..., N, D], [..., K, D] → [..., N, K] in fp32. Qwen2's keys are so large that bf16 would blur the scores."""
+    left, right = queries.flatten(0, -3), keys.flatten(0, -3)
+    with torch.autocast(left.device.type, enabled=False) if left.dtype != torch.float32 else nullcontext():
+        if left.is_cuda and left.dtype != torch.float32:
+            scores = torch.bmm(left, right.mT, out_dtype=torch.float32)
+        else:
+            scores = batched_linear(left.float(), right.float())
+    return scores.unflatten(0, queries.shape[:-2])
 
 
 def _attend(

@@ -40,7 +40,8 @@ class MicroBatcher:
 
     def split(self, units: Sequence[Unit], networks: Sequence[Network]) -> list[slice]:
         longest = max((len(each) for unit in units for each in unit), default=0)
-        budget = int(min(self.requested or micro_batch_budget(networks, longest), self.ceiling))
+        longest_prompt = max((len(each.prompt) for unit in units for each in unit), default=0)
+        budget = int(min(self.requested or micro_batch_budget(networks, longest_prompt), self.ceiling))
         batches = micro_batches(units, budget, packed=networks[0].packed)
         divisible = (units[batch] for batch in batches if batch.stop - batch.start > 1)
         self._largest = min(budget, max((longest * sum(map(len, batch)) for batch in divisible), default=0))

@@ -4,13 +4,12 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from classic.runtime.config import read_record
+from classic.runtime.config import flag
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig
@@ -30,11 +29,12 @@ class Codec:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: ModelConfig, pretrained: Pretrained, tokenizer: PreTrainedTokenizerBase | None) -> "Codec":
-        source = pretrained.source
-        earlier = Path(source, "config.json") if isinstance(source, str) else None
-        if earlier and earlier.is_file() and read_record(earlier).get("raw_text") and not config.raw_text:
-            say(f"{source} was trained with --raw-text, and this run is not.")
+    def of(
+        cls, config: ModelConfig, pretrained: Pretrained, tokenizer: PreTrainedTokenizerBase | None = None
+    ) -> "Codec":
+        for name, unset in {"raw_text": False, "template_kwargs": "{}", "prompt_suffix": ""}.items():
+            if (was := pretrained.run_settings.get(name, unset)) not in (unset, getattr(config, name, unset)):
+                say(f"{pretrained.source} was trained with {flag(name)} {was!r}, and is being used without.")
         return cls(tokenizer or pretrained.tokenizer(), config.raw_text, config.parsed_template_kwargs)
 
     @property
@@ -91,17 +91,19 @@ class Codec:
 
     def _closing(self) -> str:
         """What the template writes after a reply."""
-        return self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat").rpartition(_STAND_IN)[
-            2
-        ]
+        chat = self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat")
+        return chat.rpartition(_STAND_IN)[2]
 
     def encode(self, text: str) -> Tokens:
         """Token ids with one BOS: the chat template's own, or for plain text the tokenizer's."""
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return tokens if self.is_chat or tokens[:1] == self._bos else self._bos + tokens
 
-    def decode(self, tokens: Tokens) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def reply(self, tokens: Tokens, finished: bool) -> str:
+        """The text of sampled tokens, without the stop token that ends a finished reply."""
+        return self.tokenizer.decode(
+            tokens[: len(tokens) - finished], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def prompt(self, example: Example, context_length: int) -> Tokens:
         """For a rollout."""
@@ -146,3 +148,8 @@ def which_fit(examples: Iterable[Example], length_of: Callable[[Example], int], 
         size = sum(len(message["content"].encode()) for message in example.prompt)
         size += max((len(reply.encode()) for reply in example.replies), default=0)
         yield size + overheads[roles] <= limit or length_of(example) <= limit
+
+
+def check_prompts_fit(examples: Iterable[Example], codec: Codec, context_length: int) -> None:
+    """`codec.prompt` refuses a prompt that is too long, and that is better found now than hours in."""
+    all(which_fit(examples, lambda each: len(codec.prompt(each, context_length)), context_length - 1))

@@ -44,11 +44,11 @@ def tokens_that_fit(networks: Sequence[Network]) -> int:
     return int(spare_bytes(networks) / 2 / sum(map(_bytes_a_token, networks)))
 
 
-def micro_batch_budget(networks: Sequence[Network], longest: int) -> int:
-    """Tokens a micro-batch, where the longest sequence has `longest`."""
-    # Past these sizes products get no faster, but long prompts need room for several continuations.
-    enough = 16384 if networks[0].device.type == "cuda" else 768 // len(networks)
-    return max(1, min(max(enough, 2 * longest), tokens_that_fit(networks)))
+def micro_batch_budget(networks: Sequence[Network], longest_prompt: int) -> int:
+    """Tokens a micro-batch."""
+    # Past these sizes products get no faster. But each micro-batch computes its prompt again, so a long one needs more.
+    enough = 16384 if networks[0].device.type == "cuda" else 512 // len(networks)
+    return max(1, min(longest_prompt + max(enough, longest_prompt), tokens_that_fit(networks)))
 
 
 def _bytes_a_token(network: Network) -> float:

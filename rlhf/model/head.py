@@ -1,4 +1,4 @@
-"""Log-probs from hidden states, without ever holding the [N, V] logits."""
+"""Log-probs from hidden states, holding no more than a fixed amount of the [N, V] logits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from classic.runtime.matmul import product
+from classic.runtime.matmul import linear
 from rlhf.model.attention import soft_cap
 
 
@@ -40,12 +40,14 @@ class Head:
         """log softmax(logits / temperature) at `targets`. [N, H], [N] → [N]."""
         weight, bias, device = self.projection.weight, self.projection.bias, hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        operands = (None if each is None else each.to(dtype) for each in (hidden, weight, bias))
+        operands = [None if each is None else each.to(dtype) for each in (hidden, weight, bias)]
+        if not torch.is_grad_enabled():  # or trainable weights would still seem to need a gradient
+            operands = [None if each is None else each.detach() for each in operands]
         return _ChunkedLogprobs.apply(*operands, targets, self, temperature)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Works through the vocabulary a slice at a time, and recomputes each slice in the backward pass."""
+    """Works through the vocabulary a slice at a time. The backward pass recomputes those that were not kept."""
 
     @staticmethod
     def forward(
@@ -59,8 +61,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros_like(targets, dtype=torch.float32)
         normalisers = []
-        for _, logits, column, inside in _chunks(hidden, weight, bias, targets, head):
-            logits /= temperature
+        ctx.kept, room = [], kept_bytes(hidden) if any(ctx.needs_input_grad) else 0
+        for _, logits, column, inside in _chunks(hidden, weight, bias, targets, head, []):
+            if (room := room - logits.nbytes) >= 0:
+                ctx.kept.append(logits)
+            logits = logits / temperature
             chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
             peak = logits.amax(1, keepdim=True)
             normalisers.append(logits.sub_(peak).exp_().sum(1, keepdim=True).log_() + peak)
@@ -77,18 +82,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = grad[:, None] * (-head.scale / temperature)
-        for words, logits, column, inside in _chunks(hidden, weight, bias, targets, head):
+        for words, logits, column, inside in _chunks(hidden, weight, bias, targets, head, ctx.kept):
             slope = factor if head.softcap is None else factor * (1 - (logits / head.softcap).square())
             # ∂ log p / ∂ logits = one-hot − softmax
             probabilities = logits.div_(temperature).sub_(normaliser[:, None]).exp_()
             grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(slope)
             grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden += product(grad_logits, weight[words].T)
+            grad_hidden += linear(grad_logits, weight[words].T)
             if grad_weight is not None:
-                grad_weight[words] = product(hidden.T, grad_logits.T).T
+                grad_weight[words] = linear(hidden.T, grad_logits.T).T
             if grad_bias is not None:
                 grad_bias[words] = grad_logits.sum(0)
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+
+
+def kept_bytes(hidden: Tensor) -> int:
+    return torch.cuda.get_device_properties(hidden.device).total_memory // 16 if hidden.is_cuda else 2**27
 
 
 def chunk_width(hidden: Tensor) -> int:
@@ -97,12 +106,15 @@ def chunk_width(hidden: Tensor) -> int:
 
 
 def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, kept: list[Tensor]
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Each slice of the vocabulary, its logits, each target's column, and whether the target is in it."""
     width = chunk_width(hidden)
     for start in range(0, len(weight), width):
         words = slice(start, start + width)
-        logits = head.adjust(product(hidden, weight[words], None if bias is None else bias[words]))
+        if kept:
+            logits = kept.pop(0)
+        else:
+            logits = head.adjust(linear(hidden, weight[words], None if bias is None else bias[words]))
         column = (targets - start).clamp(0, logits.shape[1] - 1)
         yield words, logits, column[:, None], column == targets - start

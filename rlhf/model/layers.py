@@ -39,7 +39,10 @@ def use_fast_products(model: nn.Module) -> None:
 
 def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
-    output = linear(rows, *weight_and_bias(layer))
+    weight, bias = weight_and_bias(layer)
+    if weight.dtype != rows.dtype and not torch.is_autocast_enabled(rows.device.type):  # see `narrow_weights`
+        weight = weight.to(rows.dtype)
+    output = linear(rows, weight, bias)
     if isinstance(layer, LoraLinear):
         # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
         down, up = _adapter(layer)
@@ -49,6 +52,15 @@ def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 def _adapter(layer: LoraLinear) -> tuple[Tensor, Tensor]:
     return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
+
+
+def narrow_weights(trunk: nn.Module, dtype: torch.dtype) -> None:
+    """For a model that is only read: store in bf16 the weights whose products in `dtype` that cannot change."""
+    for layer in linear_layers(trunk):
+        weight: Tensor = layer.weight  # type: ignore[assignment]
+        narrow = weight.data.bfloat16()
+        if dtype == torch.bfloat16 or torch.equal(narrow.float(), weight):  # most checkpoints were saved in it
+            weight.data = narrow
 
 
 @contextmanager

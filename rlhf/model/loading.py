@@ -23,6 +23,7 @@ from transformers import (
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
+from classic.runtime.config import read_record, settings_as_used
 from classic.runtime.errors import UserError, first_line
 
 ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
@@ -66,6 +67,21 @@ class Pretrained:
             if self._brings_its_head:
                 config.num_labels = 1  # an adapter does not record its head's size, and this is a reward model's
             return config
+
+    @cached_property
+    def run_settings(self) -> dict[str, Any]:
+        """Those that it was trained with, if it is a run folder, and otherwise none."""
+        file = Path(self.source, "config.json").expanduser() if isinstance(self.source, str) and self.source else None
+        record = read_record(file) if file and file.is_file() else {}
+        return settings_as_used(record) if "command" in record else {}
+
+    @property
+    def start(self) -> "Pretrained | None":
+        """The model that a run began with. A relative path is from wherever it was launched, likely above it."""
+        if not (name := self.run_settings.get("model")):
+            return None
+        nearby = (folder / name for folder in Path(self.source).expanduser().resolve().parents)
+        return replace(self, source=next((str(each) for each in nearby if (each / "config.json").is_file()), name))
 
     @cached_property
     def is_classifier(self) -> bool:

@@ -16,7 +16,7 @@ from rlhf.group import Continuation, Tokens
 from rlhf.model.attention import Layout
 from rlhf.model.head import Head
 from rlhf.model.layers import checkpoint_activations, linear_layers, weight_and_bias
-from rlhf.model.packing import pack
+from rlhf.model.packing import Pack, pack
 
 
 def context_length(config: PretrainedConfig) -> int:
@@ -44,6 +44,9 @@ class Network:
     """What products are computed in. Trainable weights are fp32 regardless."""
     packed: bool = False
     kv_bytes_per_token: int = 0
+    attends_in_blocks: bool = False
+    can_replay: bool | None = None
+    """Whether its decode step works as a CUDA graph, once that has been tried."""
     shards: int = 1
     """How many processes its weights are spread over."""
     recomputes: bool = False
@@ -95,9 +98,14 @@ class Network:
     def whole_model(self, **inputs: Any) -> Any:
         return self.model(**inputs)
 
+    def pack(self, sequences: Sequence[Tokens]) -> Pack:
+        return pack(sequences, self.device, in_blocks=self.attends_in_blocks)
+
     def run(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states of a flat row of tokens. [tokens] → [tokens, H]."""
-        output = self.trunk(input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout)
+        # Without a mask, GPT-2 looks for padding, which reads tokens back from the device.
+        inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        output = self.trunk(**{name: each[None] for name, each in inputs.items()}, use_cache=False, layout=layout)
         return output.last_hidden_state.squeeze(0)
 
     def states(self, continuations: Sequence[Continuation]) -> Tensor:
@@ -105,7 +113,7 @@ class Network:
         with self.autocast():
             if not self.packed:
                 return self._padded(self.trunk, "last_hidden_state", continuations)
-            layout = pack([each.inputs for each in continuations], self.device)
+            layout = self.pack([each.inputs for each in continuations])
             places = [path[len(each.prompt) - 1 :] for each, path in zip(continuations, layout.paths, strict=True)]
             return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
 

@@ -6,14 +6,16 @@ lies in, and one number a token, `reach`, the end of its subtree, describes the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rlhf.group import Tokens, shared_length
-from rlhf.model.attention import Layer, additive_mask, soft_cap
+from rlhf.model.attention import Layer, additive_mask
+from rlhf.model.flex import attend_in_blocks, block_mask
+from rlhf.model.tiles import Tile, attend_in_tiles
 
 
 @dataclass
@@ -25,26 +27,16 @@ class Pack:
     reach: Tensor
     paths: list[Tensor]
     """For each sequence, where its tokens lie in the pack."""
-    _masks: dict[int | None, list[Tensor]] = field(default_factory=dict)
+    in_blocks: bool = False
+    """Whether to attend by FlexAttention."""
+    _plans: dict[int | None, Any] = field(default_factory=dict)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attend tile by tile: a run of queries, against only the keys that one of them can see."""
-        tiles, all_keys = self._tiles
-        if layer.window not in self._masks:
-            self._masks[layer.window] = [
-                additive_mask(self.visible(queries[:, None], keys, layer.window), query.dtype)
-                for queries, keys in tiles
-            ]
-        # One gather and one split, since slices would each cost a full-size gradient.
-        key_counts = [len(keys) for _, keys in tiles]
-        parts = zip(
-            query.transpose(0, 1).split([len(queries) for queries, _ in tiles]),
-            key.transpose(0, 1).index_select(0, all_keys).split(key_counts),
-            value.transpose(0, 1).index_select(0, all_keys).split(key_counts),
-            self._masks[layer.window],
-            strict=True,
-        )
-        return torch.cat([_attend_tile(layer, *part) for part in parts])
+        if (window := layer.window) not in self._plans:
+            self._plans[window] = (
+                block_mask(self.reach, self.positions, window) if self.in_blocks else self.tiles(window)
+            )
+        return (attend_in_blocks if self.in_blocks else attend_in_tiles)(self._plans[window], layer, query, key, value)
 
     def visible(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
         """Whether the token at place `query` sees the one at place `key`."""
@@ -53,35 +45,21 @@ class Pack:
             return is_ancestor
         return is_ancestor & (self.positions[query] - self.positions[key] < window)
 
-    @cached_property
-    def _tiles(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+    def tiles(self, window: int | None) -> list[Tile]:
         # Small tiles skip more of the masked work; a GPU would rather have few launches.
         size = 128 if self.tokens.is_cpu else 1024
-        size = max(size, int(self.positions.max()) // 8)  # so that the copies of keys stay linear in length
         places = torch.arange(len(self.tokens), device=self.tokens.device)
         tiles = []
-        for start in range(0, len(places), size):
-            earlier = places[: start + size]
-            tiles.append((earlier[start:], earlier[self.reach[: start + size] > start]))
-        return tiles, torch.cat([keys for _, keys in tiles])
+        for queries in (slice(start, start + size) for start in range(0, len(places), size)):
+            keys = places[: queries.stop][self.reach[: queries.stop] > queries.start]
+            # oneDNN compiles and keeps a kernel for each shape, so there are few. The keys added are masked.
+            filler = (0, -len(keys) % 32)
+            visible = functional.pad(self.visible(places[queries, None], keys, window), filler)
+            tiles.append(Tile(queries, functional.pad(keys, filler), additive_mask(visible)))
+        return tiles
 
 
-def _attend_tile(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """[queries, heads, D], twice [keys, KV heads, D], and [queries, keys] → [queries, heads, D]."""
-    query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in (query, key, value))
-    sharing = query.shape[1] // key.shape[1]
-    grouped = query.is_cpu and layer.softcap is None  # CUDA's masked kernel needs a key head a query head
-    if not grouped:
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    if layer.softcap is None:
-        output = functional.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=grouped)
-    else:
-        scores = soft_cap(query @ key.mT * layer.scale, layer.softcap) + mask
-        output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    return output.squeeze(0).transpose(0, 1)
-
-
-def pack(sequences: Sequence[Tokens], device: torch.device) -> Pack:
+def pack(sequences: Sequence[Tokens], device: torch.device, *, in_blocks: bool = False) -> Pack:
     """Take sequences in sorted order, so that each adds only what it does not share with the one before."""
     tokens: Tokens = []
     positions: list[int] = []
@@ -101,4 +79,5 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> Pack:
         torch.tensor(positions, device=device),
         reach[: len(tokens)].to(device),
         list(torch.cat(paths).to(device).split([len(path) for path in paths])),
+        in_blocks,
     )

@@ -1,10 +1,10 @@
 """Choose the packed path for a model only after seeing it give what stock transformers gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from classic.runtime.errors import first_line
 from rlhf.group import Continuation
@@ -39,6 +39,38 @@ def choose_path(network: Network, measure: Measure = Network.logprobs) -> str | 
             reason = f"its layers do not take a pack ({first_line(error)})"
     if reason:
         config._attn_implementation, network.packed = stock_attention, False
+    return reason
+
+
+def choose_attention(network: Network) -> str | None:
+    """Move a packed network to FlexAttention, or leave it on tiles and return the reason."""
+    # Long enough for blocks that are skipped. A second length brings up the kernel for any length, which runs will use.
+    probes = [[Continuation([3, 4, 5] * 30, [token, 7, 9] * length) for token in (6, 8)] for length in (40, 60)]
+    embedded = []
+
+    def keep_gradient(_module: nn.Module, _inputs: object, output: Tensor) -> None:
+        embedded.append(output.requires_grad_())
+
+    def states_and_gradients() -> Iterator[Tensor]:
+        for probe in probes:
+            with network.model.get_input_embeddings().register_forward_hook(keep_gradient), torch.enable_grad():
+                states = network.states(probe).float()
+            direction = torch.arange(states.numel(), device=states.device).sin().view_as(states)
+            yield from (states.detach(), torch.autograd.grad(states, embedded.pop(), direction)[0].float())
+        with torch.inference_mode():
+            states = network.states(probes[0]).float()
+        yield states
+
+    try:
+        expected = list(states_and_gradients())
+        network.attends_in_blocks = True
+        gap = max(
+            (found - each).norm() / each.norm() for found, each in zip(states_and_gradients(), expected, strict=True)
+        )
+        reason = None if gap <= (1e-2 if network.dtype == torch.float32 else 0.25) else f"it is off by {gap:.2g}"
+    except Exception as error:  # it needs Triton, a C compiler and a head size that fits the GPU
+        reason = first_line(error)
+    network.attends_in_blocks = not reason
     return reason
 
 

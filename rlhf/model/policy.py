@@ -11,7 +11,7 @@ from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
-from rlhf.model.layers import adapters_off
+from rlhf.model.layers import adapters_off, narrow_weights
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.training import make_trainable, prepare, spread_over, storage_dtype
@@ -49,7 +49,10 @@ class Policy:
         network = load_writer(pretrained, codec, cluster, storage_dtype(config, cluster.dtype))
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:
-            self._frozen_copy = spread_over(cluster, copy.deepcopy(network))
+            reference = copy.deepcopy(network)
+            if network.packed and not cluster.shards:  # other layers may read weights directly, as FSDP does
+                narrow_weights(reference.model.base_model, network.dtype)
+            self._frozen_copy = spread_over(cluster, reference)
         make_trainable(network, config)
         self.network = spread_over(cluster, network)
 

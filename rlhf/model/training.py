@@ -14,7 +14,7 @@ from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.model.layers import linear_layers, use_fast_products
 from rlhf.model.network import Network
-from rlhf.model.parity import Measure, choose_path
+from rlhf.model.parity import Measure, choose_attention, choose_path
 from rlhf.model.sharding import ShardedNetwork
 
 
@@ -33,6 +33,8 @@ def prepare(
     path = f"the stock path, as {obstacle}" if obstacle else "the fast path"
     name = model.name_or_path or type(model).__name__
     say(f"{name} runs on {device.type} in {str(dtype).removeprefix('torch.')}, on {path}.")
+    if device.type == "cuda" and network.packed and (obstacle := choose_attention(network)):
+        say(f"Attention runs without FlexAttention, and so more slowly: {obstacle}.")
     return network
 
 

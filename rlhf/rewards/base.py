@@ -37,7 +37,7 @@ class TrainerState:
     """The part of TRL's `trainer_state` that reward functions use."""
 
     global_step: int = 0
-    max_steps: int = 0
+    max_steps: int = 1
 
 
 class Reward(ABC):

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from classic.runtime.errors import UserError
+from classic.runtime.terminal import name_of
 from rlhf.data.columns import brief, listing, normalise
 from rlhf.data.example import Example
 from rlhf.rewards.base import Reply, Reward, TrainerState
@@ -27,9 +28,7 @@ class FunctionReward(Reward):
     """Calls `function(prompts=..., completions=..., completion_ids=..., **one list a column)`."""
 
     def __init__(self, function: RewardFunction) -> None:
-        self.function = function
-        named = getattr(function, "func", function)  # a functools.partial has no name of its own
-        self.name = getattr(named, "__name__", type(named).__name__)
+        self.function, self.name = function, name_of(function)
         self.logged: dict[str, float] = {}
         parameters = inspect.signature(function).parameters.values()
         by_name = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]

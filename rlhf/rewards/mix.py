@@ -1,12 +1,13 @@
 """Several rewards with weights, as one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from classic.runtime.errors import UserError
-from rlhf.config import ModelConfig
+from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
 from rlhf.rewards.base import Finished, Reply, Reward, TrainerState
 from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
@@ -24,6 +25,11 @@ class Score:
     total: float | None
     """The weighted sum of the parts that apply, or None if none does."""
     parts: dict[str, float | None]
+
+    def figures(self) -> dict[str, float | None]:
+        """`reward`, and with several parts, each one before weighting."""
+        parts = {f"reward/{name}": part for name, part in self.parts.items()} if len(self.parts) > 1 else {}
+        return {"reward": self.total, **parts}
 
 
 class RewardMix:
@@ -71,12 +77,10 @@ class RewardMix:
         return [reward for reward, _ in self.parts.values() if isinstance(reward, FunctionReward)]
 
 
-def mean_scores(scores: Sequence[Score]) -> dict[str, float | None]:
-    """`reward`, and with several parts, each one's own mean before weighting."""
-    figures = {"reward": mean(score.total for score in scores)}
-    if len(scores[0].parts) > 1:
-        figures |= {f"reward/{name}": mean(score.parts[name] for score in scores) for name in scores[0].parts}
-    return figures
+def reward_and_judge(config: SamplingConfig, inputs: Mapping[str, Any]) -> tuple[RewardMix, RewardMix | None]:
+    """From the objects in `inputs`, or else from the config's names."""
+    rewards = RewardMix(inputs.get("reward", config.reward), config)
+    return rewards, RewardMix(inputs.get("judge", config.judge), config) if config.judge or "judge" in inputs else None
 
 
 def mean(values: Iterable[float | None]) -> float | None:

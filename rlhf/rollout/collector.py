@@ -2,11 +2,14 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from classic.runtime.seeding import seeded
-from classic.runtime.trainer import Outcome
+from classic.runtime.stopwatch import Stopwatch
 from rlhf.cluster import Cluster
 from rlhf.data.example import Example
 from rlhf.group import Continuation
@@ -15,7 +18,7 @@ from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
 from rlhf.model.policy import stop_tokens
 from rlhf.rewards.base import Reply
-from rlhf.rewards.mix import RewardMix, Score, mean, mean_scores
+from rlhf.rewards.mix import RewardMix, Score
 from rlhf.rollout.engine import generate, most_rows
 from rlhf.rollout.sampling import Completion, Request
 
@@ -33,13 +36,18 @@ class Sample:
         return {
             "prompt": self.reply.example.given_prompt,
             "completion": self.reply.text,
-            **mean_scores([self.score]),
+            **self.score.figures(),
             "finished": self.reply.finished,
             "tokens": len(self.reply.tokens),
         }
 
 
 Group = list[Sample]
+
+
+def sampler_logprobs(samples: Sequence[Sample]) -> Tensor:
+    """→ [N]."""
+    return torch.tensor([each for sample in samples for each in sample.sampler_logprobs])
 
 
 @dataclass
@@ -50,6 +58,7 @@ class Collector:
     judge: RewardMix | None
     cluster: Cluster
     max_new_tokens: int
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     max_rows: int | None = None
     """Set once decoding has run out of memory."""
 
@@ -74,16 +83,11 @@ class Collector:
             for completion in group
         ]
         replies = [
-            Reply(
-                example,
-                self.codec.decode(each.tokens[: len(each.tokens) - each.finished]),
-                each.tokens,
-                each.finished,
-            )
+            Reply(example, self.codec.reply(each.tokens, each.finished), each.tokens, each.finished)
             for example, _, each in members
         ]
         # A reward that draws random numbers draws the same ones after a resume.
-        with seeded(*seeds[0], self.cluster.rank):
+        with seeded(*seeds[0], self.cluster.rank), self.stopwatch("rewards"):
             scores = self.rewards.score(replies)
         samples = [
             Sample(reply, Continuation(request.prompt, completion.tokens), completion.logprobs, score)
@@ -101,35 +105,25 @@ class Collector:
             self.max_rows = rows // 2
             return f"{self.max_rows} replies decoded at a time" if self.max_rows else None
 
-        with self.network.for_rollout() as network:
+        with self.stopwatch("sampling"), self.network.for_rollout() as network:
             return within_memory(
                 lambda: generate(network, requests, group_size, temperature, stops, self.max_rows),
                 halve_rows,
                 "Even one reply at a time does not fit. Lower --max-new-tokens, or shorten the prompts.",
             )
 
-    def assess(self, samples: Sequence[Sample]) -> Outcome:
-        """Held-out figures and rows, with the judge's opinion if there is one."""
-        measures = [self.rewards.measures(sample.reply, sample.score) for sample in samples]
+    def assess(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+        """A row for each, with what is measured only on held-out prompts, and the judge's opinion if there is one."""
+        rows = [sample.as_row() | self.rewards.measures(sample.reply, sample.score) for sample in samples]
         if self.judge:
             mine = [sample.reply for sample in samples[self.cluster.rank :: self.cluster.size]]
             with seeded(self.cluster.rank):
-                verdicts = self.cluster.interleave(self.judge.score(mine))
-            for each, sample, score in zip(measures, samples, verdicts, strict=True):
+                opinions = self.cluster.interleave(self.judge.score(mine))
+            for row, sample, score in zip(rows, samples, opinions, strict=True):
                 judged = self.judge.measures(sample.reply, score)
-                each.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
-        figures = {name: mean(each[name] for each in measures) for name in measures[0]}
-        rows = [sample.as_row() | each for sample, each in zip(samples, measures, strict=True)]
-        return Outcome(figures | summarise(samples) | {"rows": len(samples)}, rows)
+                row.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
+        return rows
 
     def _request(self, example: Example, seed: tuple[int, ...]) -> Request:
         prompt = self.codec.prompt(example, self.network.context_length)
         return Request(prompt, min(self.max_new_tokens, self.network.context_length - len(prompt)), seed)
-
-
-def summarise(samples: Sequence[Sample]) -> dict[str, float | None]:
-    return {
-        **mean_scores([sample.score for sample in samples]),
-        "finished": mean(sample.reply.finished for sample in samples),
-        "length": mean(len(sample.reply.tokens) for sample in samples),
-    }

@@ -1,10 +1,9 @@
 """The rollout engine: prefill each prompt once, then decode, with finished rows given to waiting ones."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from classic.runtime.errors import Diverged
@@ -13,11 +12,12 @@ from rlhf.model.batching import micro_batches
 from rlhf.model.hardware import kv_budget, micro_batch_budget
 from rlhf.model.layers import frozen
 from rlhf.model.network import Network
-from rlhf.model.packing import pack
+from rlhf.rollout.graphs import BURST, CudaRecorder, Record, Replayer
 from rlhf.rollout.sampling import Completion, Request, sample
 from rlhf.rollout.scheduler import Scheduler, Stream
+from rlhf.rollout.step import Stepper
 from rlhf.rollout.stock import generate_stock
-from rlhf.rollout.store import Decode, KVStore, Prefill
+from rlhf.rollout.store import KVStore, Prefill, Span
 
 
 def most_rows(network: Network) -> int:
@@ -32,8 +32,15 @@ def generate(
     temperature: float,
     stops: Collection[int],
     max_rows: int | None = None,
+    *,
+    record: Record | None = None,
+    watch: Callable[[list[list[Completion]]], None] = lambda groups: None,
 ) -> list[list[Completion]]:
-    """`group_size` completions for each request, with at most `max_rows` being decoded at a time."""
+    """`group_size` completions for each request, with at most `max_rows` being decoded at a time.
+
+    Steps are replayed from what `record` makes of them, which on a GPU is CUDA graphs unless it is given.
+    On the fast path, `watch` is shown the completions as they grow.
+    """
     if not requests:
         return []
     max_rows = max_rows or most_rows(network)
@@ -41,7 +48,10 @@ def generate(
         if network.packed:
             store = size_store(network, requests, group_size, max_rows)
             scheduler = Scheduler(requests, group_size, stops, store.rows, store.slots)
-            groups = _Runner(network, store, scheduler, group_size, temperature).run()
+            record = record or (CudaRecorder() if network.device.type == "cuda" else None)
+            stepper = Stepper(network, store, group_size, temperature, BURST if record else 1)
+            step = Replayer(stepper, record).step if record else stepper.step
+            groups = _Runner(network, store, scheduler, stepper, step).run(watch)
         else:
             groups = generate_stock(network, requests, group_size, temperature, stops, max_rows)
     if not all(math.isfinite(sum(each.logprobs)) for group in groups for each in group):
@@ -53,6 +63,8 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
     """The most rows that fit the budget."""
     prompt_length = max(len(request.prompt) for request in requests)
     new_tokens = max(request.max_new_tokens for request in requests)
+    if network.device.type == "cuda":  # cuBLAS keeps its fastest kernels for aligned sizes
+        prompt_length, new_tokens = (length + -length % 16 for length in (prompt_length, new_tokens))
     # A group's last straggler holds its prompt's slot, so there are half as many slots again as groups.
     slots_per_row = 1.5 / group_size
     row_bytes = network.kv_bytes_per_token * (new_tokens + slots_per_row * prompt_length)
@@ -67,10 +79,10 @@ class _Runner:
     network: Network
     store: KVStore
     scheduler: Scheduler
-    group_size: int
-    temperature: float
+    stepper: Stepper
+    step: Callable[[Span], None]
 
-    def run(self) -> list[list[Completion]]:
+    def run(self, watch: Callable[[list[list[Completion]]], None]) -> list[list[Completion]]:
         budget = micro_batch_budget([self.network], self.store.prompt_length)
         while self.scheduler.has_work:
             admitted = self.scheduler.admit()
@@ -81,49 +93,25 @@ class _Runner:
             if self.scheduler.running:
                 self.decode(self.scheduler.running)
                 self.refill()
+            watch(self.scheduler.groups)
         return self.scheduler.groups
 
     def prefill(self, groups: list[list[Stream]]) -> None:
-        prompts = pack([group[0].request.prompt for group in groups], self.network.device)
+        prompts = self.network.pack([group[0].request.prompt for group in groups])
         layout = Prefill(self.store, prompts, [group[0].slot for group in groups])
         hidden = self.network.run(prompts.tokens, prompts.positions, layout)
         last_places = torch.stack([path[-1] for path in prompts.paths])
-        self.draw(hidden[last_places], [stream for group in groups for stream in group])
+        # A whole group draws its first tokens from one hidden state.
+        uniforms = torch.tensor([[stream.uniforms[0] for stream in group] for group in groups], device=hidden.device)
+        drawn = sample(self.network.head.logits(hidden[last_places]), uniforms, self.stepper.temperature)
+        streams = [stream for group in groups for stream in group]
+        self.scheduler.record(streams, *(each.reshape(-1, 1).tolist() for each in drawn))
 
     def decode(self, streams: list[Stream]) -> None:
-        table = np.array(
-            [
-                (
-                    s.completion.tokens[-1],
-                    s.slot,
-                    s.member,
-                    len(s.request.prompt),
-                    len(s.completion.tokens) - 1,
-                )
-                for s in streams
-            ]
-        ).T.copy()
-        tokens, slots, members, prompt_lengths, ages = torch.from_numpy(table).to(self.network.device)
-        _, last_slot, _, longest, oldest = table.max(1).tolist()
-        layout = Decode(
-            self.store,
-            slots,
-            members,
-            prompt_lengths,
-            ages,
-            self.group_size,
-            last_slot + 1,
-            longest,
-            oldest + 1,
-        )
-        self.draw(self.network.run(tokens, layout.positions, layout), streams)
-
-    def draw(self, hidden: torch.Tensor, streams: list[Stream]) -> None:
-        """Sample each stream's next token. After a prefill, a whole group draws from one hidden state."""
-        uniforms = np.array([stream.uniforms[len(stream.completion.tokens)] for stream in streams])
-        per_state = torch.from_numpy(uniforms).to(hidden.device).view(len(hidden), -1)
-        tokens, logprobs = sample(self.network.head.logits(hidden), per_state, self.temperature)
-        self.scheduler.record(streams, tokens.flatten().tolist(), logprobs.flatten().tolist())
+        span, steps = self.stepper.load(streams)
+        for _ in range(steps):
+            self.step(span)
+        self.scheduler.record(streams, *self.stepper.results(len(streams), steps))
 
     def refill(self) -> None:
         if moves := self.scheduler.refill():

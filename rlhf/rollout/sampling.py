@@ -37,11 +37,11 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
 
     Temperature 0 takes the likeliest token, and reports its log-prob at temperature 1.
     """
-    logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+    scaled = logits if temperature in (0, 1) else logits / temperature
     if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand_as(uniforms)
     else:
-        cumulative = logprobs.exp().cumsum_(-1)
+        cumulative = scaled.softmax(-1).cumsum_(-1)
         tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
         tokens.clamp_(max=logits.shape[-1] - 1)
-    return tokens, logprobs.gather(-1, tokens)
+    return tokens, scaled.log_softmax(-1).gather(-1, tokens)

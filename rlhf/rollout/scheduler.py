@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlhf.group import Tokens
 from rlhf.rollout.sampling import Completion, Request
 
 
@@ -35,7 +36,7 @@ class Scheduler:
     ) -> None:
         self.groups = [[Completion() for _ in range(group_size)] for _ in requests]
         self.running: list[Stream] = []
-        self._stops = stops
+        self._stops = frozenset(stops)
         self._max_rows = max_rows
         # Prompts of like length run together, since attention is padded to the longest one running.
         by_length = sorted(zip(requests, self.groups, strict=True), key=lambda pair: -len(pair[0].prompt))
@@ -60,18 +61,21 @@ class Scheduler:
             admitted.append([Stream(request, each, uniforms[i], slot, i) for i, each in enumerate(group)])
         return admitted
 
-    def record(self, streams: Sequence[Stream], tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        """Add a token to each stream, and free the slot of a prompt whose group is done."""
-        for stream, token, logprob in zip(streams, tokens, logprobs, strict=True):
+    def record(self, streams: Sequence[Stream], tokens: Sequence[Tokens], logprobs: Sequence[list[float]]) -> None:
+        """Add tokens to each stream, up to where it ends, and free the slot of a prompt whose group is done."""
+        for stream, drawn, scores in zip(streams, tokens, logprobs, strict=True):
             completion = stream.completion
-            completion.tokens.append(token)
-            completion.logprobs.append(logprob)
-            completion.finished = token in self._stops
+            is_new, count = not completion.tokens, stream.request.max_new_tokens - len(completion.tokens)
+            if not self._stops.isdisjoint(drawn[:count]):
+                count = 1 + next(place for place, token in enumerate(drawn) if token in self._stops)
+                completion.finished = True
+            completion.tokens += drawn[:count]
+            completion.logprobs += scores[:count]
             if stream.is_done:
                 self._unfinished[stream.slot] -= 1
                 if not self._unfinished[stream.slot]:
                     heapq.heappush(self._free_slots, stream.slot)
-            elif len(completion.tokens) == 1:
+            elif is_new:
                 self._prefilled.append(stream)
 
     def refill(self) -> list[tuple[int, int]]:

@@ -4,12 +4,14 @@ A prompt's keys and values are stored once, in a slot, and read once a step for 
 Each running completion has a row for its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlhf.model.attention import Layer, additive_mask, soft_cap
+from rlhf.model.attention import Layer, additive_mask, scores_of, soft_cap
 from rlhf.model.packing import Pack
 
 
@@ -67,20 +69,28 @@ class Prefill:
         return self.prompts.attend(layer, query, key, value)
 
 
+class Span(NamedTuple):
+    """How much of the store a step reads."""
+
+    rows: int
+    slots: int
+    prompts: int
+    ages: int
+
+
 @dataclass
 class Decode:
-    """One new token for each running row. Tensors are [rows]; the ints bound what is read."""
+    """One new token for each running row. Tensors are [rows]."""
 
     store: KVStore
+    span: Span
     slots: Tensor
     members: Tensor
+    occupants: Tensor
+    """The row of each member of each slot's group, or any row if it is not running. [slots, group size]."""
     prompt_lengths: Tensor
     ages: Tensor
     """How many of its own tokens each row has stored."""
-    group_size: int
-    slot_span: int
-    prompt_span: int
-    age_span: int
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -91,33 +101,31 @@ class Decode:
         stored, count = self.store.layers[layer.index], len(self.rows)
         stored.keys[self.rows, :, self.ages] = key.transpose(0, 1)
         stored.values[self.rows, :, self.ages] = value.transpose(0, 1)
-        prompts = slice(self.slot_span), slice(None), slice(self.prompt_span)
-        own = slice(count), slice(None), slice(self.age_span)
+        prompts = slice(self.span.slots), slice(None), slice(self.span.prompts)
+        own = slice(count), slice(None), slice(self.span.ages)
 
         # The query heads that share a KV head act as that many queries: [rows, KV heads, sharing, D].
         query = query.transpose(0, 1).unflatten(1, (len(key), -1)) * layer.scale
-        scores = [self._by_group(query, stored.prompt_keys[prompts].mT), query @ stored.keys[own].mT]
-        masked = soft_cap(torch.cat(scores, -1), layer.softcap) + self._mask(layer.window, query.dtype)
+        scores = [self._by_group(scores_of, query, stored.prompt_keys[prompts]), scores_of(query, stored.keys[own])]
+        masked = soft_cap(torch.cat(scores, -1), layer.softcap) + self._mask(layer.window)
         weights = masked.softmax(-1).to(value.dtype)
-        on_prompt, on_own = weights.split([self.prompt_span, self.age_span], -1)
-        output = self._by_group(on_prompt, stored.prompt_values[prompts]) + on_own @ stored.values[own]
+        on_prompt, on_own = weights.split([self.span.prompts, self.span.ages], -1)
+        output = self._by_group(torch.matmul, on_prompt, stored.prompt_values[prompts]) + on_own @ stored.values[own]
         return output.flatten(1, 2)
 
-    def _by_group(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def _by_group(self, times: Callable[[Tensor, Tensor], Tensor], rows: Tensor, matrices: Tensor) -> Tensor:
         """Each row times its prompt's matrix, as one product a prompt."""
-        _, heads, sharing, width = rows.shape
-        seated = rows.new_zeros(self.slot_span, heads, self.group_size, sharing, width)
-        seated[self.slots, :, self.members] = rows
-        products = seated.flatten(2, 3) @ matrices
-        return products.unflatten(2, (self.group_size, sharing))[self.slots, :, self.members]
+        seated = rows[self.occupants].transpose(1, 2)  # [slots, KV heads, group size, sharing, width]
+        products = times(seated.flatten(2, 3), matrices)
+        return products.unflatten(2, seated.shape[2:4])[self.slots, :, self.members]
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
-            in_prompt = torch.arange(self.prompt_span, device=self.ages.device)
-            in_own = torch.arange(self.age_span, device=self.ages.device)
+            in_prompt = torch.arange(self.span.prompts, device=self.ages.device)
+            in_own = torch.arange(self.span.ages, device=self.ages.device)
             visible = torch.cat([in_prompt < self.prompt_lengths[:, None], in_own <= self.ages[:, None]], 1)
             if window is not None:
                 distances = [self.positions[:, None] - in_prompt, self.ages[:, None] - in_own]
                 visible &= torch.cat(distances, 1) < window
-            self._masks[window] = additive_mask(visible, dtype)[:, None, None]
+            self._masks[window] = additive_mask(visible)[:, None, None]
         return self._masks[window]

@@ -181,16 +181,16 @@ def test_validate_exits_with_1_on_a_fail(monkeypatch, capsys):
     ("broken", "failing"),
     [
         (None, []),
-        ("ppo.clipped_surrogate", ["PPO"]),
-        ("grpo.group_advantages", ["GRPO"]),
-        ("grpo.kl_penalty", ["KL penalty"]),
+        ("runtime.overrides.clipped_surrogate", ["PPO"]),
+        ("runtime.overrides.group_advantages", ["GRPO"]),
+        ("algorithms.grpo.kl_penalty", ["KL penalty"]),
     ],
 )
 def test_the_recipe_fails_when_a_cores_sign_is_flipped(broken, failing, monkeypatch):
     recipe = runpy.run_path(ROOT / "recipes/validate_cartpole.py")
     if broken:
-        module, name = broken.split(".")
-        module = sys.modules[f"classic.algorithms.{module}"]
+        module, name = broken.rsplit(".", 1)
+        module = sys.modules[f"classic.{module}"]
         core = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, **options: -core(*args, **options))
     checks = {name: check for name, check in recipe["CHECKS"].items() if name in failing or not broken}

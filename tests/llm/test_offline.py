@@ -317,3 +317,18 @@ def test_a_new_reward_model_is_read_at_the_end_of_the_turn_by_stock_transformers
     padded = exported.apply_chat_template(chats, padding=True, return_tensors="pt")
     scores = AutoModelForSequenceClassification.from_pretrained(run.model)(**padded).logits
     assert scores[0].item() == pytest.approx(row["scores"]["chosen"], abs=1e-4)
+
+
+def test_dpo_runs_its_reference_once_a_row():
+    config = rlhf.DPOConfig(batch_size=4, epochs=3, lr=1e-2)
+    given = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "data": pairs(8), "eval_data": pairs(12)[8:]}
+    trainer, replies = trainer_of(DPO, config, given), []
+    reference = trainer.policy.reference_logprobs
+    trainer.policy.reference_logprobs = lambda texts: replies.extend(texts) or reference(texts)
+    for _ in range(6):
+        trainer.evaluate()
+        trainer.advance()
+    assert len(replies) == 2 * 12
+    cached = trainer.evaluate().figures["loss"]
+    trainer.references["held_out"].fill_(1.0)
+    assert trainer.evaluate().figures["loss"] == pytest.approx(cached, abs=1e-6)

@@ -12,6 +12,7 @@ from rlhf.group import Continuation
 from rlhf.model import head
 from rlhf.model.batching import micro_batches, share_of
 from rlhf.model.head import Head
+from rlhf.model.layers import narrow_weights
 from rlhf.model.packing import pack
 from tests.llm.support import CPU, network_of
 
@@ -43,12 +44,26 @@ def test_values_and_gradients_equal_separate_stock_passes(family):
         assert_close(ours.grad, theirs.grad, atol=2e-5, rtol=1e-3, msg=name)
 
 
-def test_a_model_wide_enough_for_the_fast_products_equals_stock():
-    stock = tiny_model("gpt2", hidden_size=256, initializer_range=0.02)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_model_wide_enough_for_the_fast_products_equals_stock(family):
+    stock = tiny_model(family, hidden_size=256, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.02)
+    longer = [*CONTINUATIONS, Continuation(SYSTEM, [5 + place % 80 for place in range(400)])]
     network = network_of(stock)
-    stock_logprobs(stock, CONTINUATIONS).mean().backward()
-    network.logprobs(CONTINUATIONS).mean().backward()
+    stock_logprobs(stock, longer).mean().backward()
+    network.logprobs(longer).mean().backward()
     assert_close(*([each.grad for each in model.parameters()] for model in (network.model, stock)))
+
+
+@pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32])
+def test_a_reference_is_narrowed_only_where_no_digit_is_lost(saved_in):
+    model = tiny_model()
+    for weight in model.parameters():
+        weight.data = weight.data.to(saved_in).float()
+    network = network_of(model)
+    expected = network.logprobs(CONTINUATIONS)
+    narrow_weights(network.model.base_model, torch.float32)
+    assert network.model.base_model.layers[0].mlp.up_proj.weight.dtype == saved_in
+    assert torch.equal(network.logprobs(CONTINUATIONS), expected)
 
 
 def test_a_gpt2_row_scores_the_same_alone_and_in_any_batch():
@@ -90,7 +105,9 @@ def test_shares_are_even_in_tokens_and_not_in_rows():
     assert [share_of([[each] for each in continuations], rank, 2) for rank in range(2)] == [slice(0, 1), slice(1, 4)]
 
 
-def test_the_head_gives_the_same_in_many_chunks(monkeypatch):
+@pytest.mark.parametrize("kept", [0, 300, 10**6])
+def test_the_head_gives_the_same_in_many_chunks_kept_or_not(kept, monkeypatch):
+    monkeypatch.setattr(head, "kept_bytes", lambda hidden: kept)
     monkeypatch.setattr(head, "chunk_width", lambda hidden: 7)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(6, 30), torch.randn(5, 6, requires_grad=True)

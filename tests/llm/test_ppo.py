@@ -150,7 +150,8 @@ def test_the_pipeline_recipe_chains_its_stages():
     flags = ["--model", "tiny", "--judge", "mood:GLAD", "--data", write_lines("pairs.jsonl", pairs(40)), "--steps", "1"]
     result = subprocess.run([sys.executable, ROOT / "recipes/pipeline.py", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "judge_glad_rate" in result.stderr.splitlines()[-1]
+    assert "judge_glad_rate" in result.stderr.splitlines()[-2]
+    assert Path("runs/pipeline/report.html").exists()
     config = json.loads(Path("runs/pipeline/ppo/config.json").read_text())
     assert (config["model"], config["setup"]["critic"]) == ("runs/pipeline/sft", "a copy of the reward model")
 

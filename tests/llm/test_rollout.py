@@ -104,7 +104,7 @@ def test_any_of_several_stop_ids_ends_a_reply():
     scheduler = Scheduler([Request([5], 10)], 1, {1, 106}, 1, 1)
     (streams,) = scheduler.admit()
     for token in (7, 106):
-        scheduler.record(streams, [token], [0.0])
+        scheduler.record(streams, [[token]], [[0.0]])
     (completion,) = scheduler.groups[0]
     assert (completion.tokens, completion.finished, streams[0].is_done) == ([7, 106], True, True)
 

@@ -36,6 +36,9 @@ class Counting(Trainer):
     def evaluate(self):
         return Outcome({"total": self.total})
 
+    def compare(self, before, after):
+        return []
+
     def state_dict(self):
         return {"total": self.total}
 

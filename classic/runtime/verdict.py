@@ -1,0 +1,86 @@
+"""Did the model get better? Two models on the same held-out rows, compared row by row."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from classic.runtime.files import plain
+from classic.runtime.statistics import change_interval
+
+BETTER, WORSE, SAME, UNKNOWN = "better", "worse", "not distinguishable", "unknown"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    figure: str
+    outcome: str
+    before: float
+    after: float
+    change: float
+    change_low: float
+    change_high: float
+    count: int
+    unit: str
+    unscored: int
+
+    def __str__(self) -> str:
+        if self.figure.endswith(("accuracy", "_rate")):
+            values = f"{self.before:.1%} → {self.after:.1%}, {100 * self.change:+.1f} points"
+            interval = f"{100 * self.change_low:+.1f} to {100 * self.change_high:+.1f}"
+        else:
+            values = f"{self.before:.4g} → {self.after:.4g}, {self.change:+.4g}"
+            interval = f"{self.change_low:+.4g} to {self.change_high:+.4g}"
+        doubt = f"95% interval {interval}" if math.isfinite(self.change_low) else "too few for an interval"
+        if self.change_low == self.change_high:
+            doubt = "all changed alike" if self.change else "none changed"
+        if self.unscored:
+            doubt += f"; left out for want of a score: {self.unscored:,} rows"
+        return f"{self.figure.replace('_', ' ')} {values} ({self.unit}: {self.count:,}; {doubt})"
+
+
+def compare(
+    figure: str,
+    before: Sequence[float | None],
+    after: Sequence[float | None],
+    unit: str,
+    groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> list[Comparison]:
+    """One comparison, on the rows that have a score on both sides, or none if no row has.
+
+    Rows with the same number in `groups` count as one `unit`. The figure is Σ scores / Σ `weights`.
+    """
+    old, new = np.array(before, float), np.array(after, float)
+    if not (both := np.isfinite(old) & np.isfinite(new)).any():
+        return []
+    groups = (np.arange(len(old)) if groups is None else np.asarray(groups))[both]
+    weights = (np.ones(len(old)) if weights is None else np.asarray(weights, float))[both]
+    low, high = change_interval((new - old)[both], weights, groups)
+    up, down = (WORSE, BETTER) if figure == "loss" else (BETTER, WORSE)
+    outcome = up if low > 0 else down if high < 0 else SAME
+    first, last = (float(each[both].sum() / weights.sum()) for each in (old, new))
+    counts = len(np.unique(groups)), unit, int((~both).sum())
+    return [Comparison(figure, outcome, first, last, last - first, low, high, *counts)]
+
+
+def verdict(comparisons: Sequence[Comparison], caveat: str = "") -> dict[str, Any]:
+    """The first comparison decides. Any other that disagrees with it is in the text too."""
+    if not comparisons:
+        return no_verdict("nothing held out was scored both before and after")
+    first, *others = comparisons
+    text = f"{first.outcome.capitalize()}: {first}."
+    text += "".join(f" But {each.outcome} by {each}." for each in others if each.outcome != first.outcome)
+    text = f"{text} {caveat}".strip()
+    return {"outcome": first.outcome, "text": text, "comparisons": [plain(asdict(each)) for each in comparisons]}
+
+
+def no_verdict(reason: str) -> dict[str, Any]:
+    return {"outcome": UNKNOWN, "text": f"Unknown: {reason}.", "comparisons": []}
+
+
+def column(rows: Sequence[Mapping[str, Any]], name: str) -> list[float | None]:
+    return [row.get(name) for row in rows]

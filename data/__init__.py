@@ -1,0 +1,1 @@
+"""The bundled data sets. This folder is installed as `rlhf.bundled`."""

@@ -1,0 +1,1 @@
+"""Scripts to copy and edit. This folder is installed as `rlhf.recipes`."""

@@ -1,0 +1,111 @@
+"""`rlhf chat`: a conversation with a model, and with a second one beside it if asked."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from classic.runtime.errors import UserError
+from classic.runtime.terminal import printable, say
+from rlhf.cluster import Cluster
+from rlhf.config import ChatConfig
+from rlhf.data.example import Example, Message
+from rlhf.model.chat import Codec
+from rlhf.model.loading import ModelSource, Pretrained
+from rlhf.model.network import Network
+from rlhf.model.policy import load_writer, stop_tokens
+from rlhf.rollout.engine import generate
+from rlhf.rollout.sampling import Completion, Request
+
+
+@dataclass
+class Speaker:
+    """A model, with the conversation as it has had it."""
+
+    name: str
+    config: ChatConfig
+    codec: Codec
+    network: Network
+    history: list[Message] = field(default_factory=list)
+    shown: str = ""
+
+    def request(self, text: str, turn: int) -> Request:
+        system = [{"role": "system", "content": self.config.system}] if self.config.system else []
+        example = Example("This conversation", [*system, *self.history, {"role": "user", "content": text}])
+        prompt = self.codec.prompt(example, self.network.context_length)
+        room = min(self.config.max_new_tokens, self.network.context_length - len(prompt))
+        return Request(prompt, room, (self.config.seed, turn))
+
+    def answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
+        def watch(groups: list[list[Completion]]) -> None:
+            self.shown = self.codec.reply(groups[0][0].tokens, groups[0][0].finished)
+            redraw()
+
+        stops = stop_tokens(self.network, self.codec.tokenizer)
+        watch(groups := generate(self.network, [request], 1, self.config.temperature, stops, watch=watch))
+        if self.codec.is_chat:  # any other model continues each line on its own
+            self.history += [{"role": "user", "content": text}, {"role": "assistant", "content": self.shown}]
+        if not groups[0][0].finished:
+            self.shown += " […]"
+
+
+def load_speakers(config: ChatConfig, model: ModelSource, baseline: ModelSource) -> list[Speaker]:
+    trained = Pretrained(model, config.trust_remote_code)
+    sources = {"model": trained}
+    if baseline != "":
+        sources = {"baseline": Pretrained(baseline, config.trust_remote_code)} | sources
+    elif config.compare:
+        if not trained.start:
+            raise UserError(
+                "--compare needs a run folder that names the model it started from. Give --baseline instead."
+            )
+        sources = {"before": trained.start, "after": trained}
+    codecs, cluster = {name: Codec.of(config, each) for name, each in sources.items()}, Cluster(config)
+    return [
+        Speaker(name, config, codecs[name], load_writer(each, codecs[name], cluster, cluster.dtype))
+        for name, each in sources.items()
+    ]
+
+
+def converse(speakers: list[Speaker], lines: Iterable[str]) -> None:
+    console = Console()
+    for turn, text in enumerate(filter(None, (line.strip() for line in lines))):
+        if text == "/reset":
+            for speaker in speakers:
+                speaker.history.clear()
+            continue
+        try:
+            requests = [speaker.request(text, turn) for speaker in speakers]
+        except UserError as error:
+            say(f"{error} /reset starts again.")
+            continue
+        for speaker in speakers:
+            speaker.shown = ""
+        with Live(
+            console=console, get_renderable=lambda: _picture(speakers), auto_refresh=False, transient=True
+        ) as live:
+            for speaker, request in zip(speakers, requests, strict=True):
+                speaker.answer(text, request, live.refresh)
+        console.print(_picture(speakers), soft_wrap=len(speakers) == 1)
+
+
+def typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        say("/reset starts again, and Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdin.isatty() else "")
+
+
+def _picture(speakers: list[Speaker]) -> Table | Text:
+    replies = [Text(printable(speaker.shown)) for speaker in speakers]  # as Text, so that brackets are not markup
+    if len(speakers) == 1:
+        return replies[0]
+    table = Table(*(Column(speaker.name, ratio=1, overflow="fold") for speaker in speakers), expand=True)
+    table.add_row(*replies)
+    return table
