@@ -23,24 +23,23 @@ def progress_display(
     live = visible and console.is_terminal
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     shown = time.monotonic()
-    # The pace is taken from the end of the first step, which also warms up, once there is a second.
-    marks = [(first_step, shown)]
+    warmed_up: tuple[int, float] | None = None  # the first step can take far longer than the rest
 
     with Progress(*columns, console=console, auto_refresh=False, disable=not live) as bar:
         task = bar.add_task("", total=last_step, completed=first_step)
 
         def show(step: int, figures: Mapping[str, object]) -> None:
-            nonlocal shown
+            nonlocal shown, warmed_up
             now = time.monotonic()
-            since_step, since = marks[-1]
-            if len(marks) == 1:
-                marks.append((step, now))
+            since_step, since = warmed_up = warmed_up or (step, now)
             pause = _SECONDS_BETWEEN_FRAMES if live else _SECONDS_BETWEEN_LINES
             if not visible or (now - shown < pause and step < last_step):
                 return
             shown = now
-            left = timedelta(seconds=round((now - since) * max(last_step - step, 0) / (step - since_step)))
-            line = f"{unit} {step}/{last_step}  {describe(figures)}  {left} left"
+            line = f"{unit} {step}/{last_step}  {describe(figures)}"
+            if step > since_step:
+                left = (now - since) * max(last_step - step, 0) / (step - since_step)
+                line += f"  {timedelta(seconds=round(left))} left"
             if live:
                 bar.update(task, completed=step, description=line, refresh=True)
             else:

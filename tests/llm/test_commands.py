@@ -157,7 +157,7 @@ def test_the_recipe_announces_its_preset_first():
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert result.stderr.startswith("CPU preset: tiny on the bundled easy word problems (not GSM8K)")
-    assert "left" in result.stderr
+    assert "step 1/1" in result.stderr
     assert len(metrics("run")) == 1
 
 

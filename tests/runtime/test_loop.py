@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from classic.runtime.config import RunConfig
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.folder import claim
 from classic.runtime.loop import train
+from classic.runtime.progress import progress_display
 from classic.runtime.terminal import say
 from classic.runtime.trainer import Outcome, Trainer
 from tests.helpers import read_lines
@@ -135,3 +137,11 @@ def test_a_finished_run_without_its_checkpoints_is_not_started_again():
     with pytest.raises(UserError, match="has finished"):
         run(resume=True)
     assert len(read_lines("run/metrics.jsonl")) == 6
+
+
+def test_a_slow_first_step_does_not_enter_the_time_left(monkeypatch, capsys):
+    monkeypatch.setattr("classic.runtime.progress.time", SimpleNamespace(monotonic=iter([0, 600, 605]).__next__))
+    with progress_display(0, 12, visible=True) as show:
+        show(1, {"loss": 2})
+        show(2, {"loss": 1})
+    assert capsys.readouterr().err.splitlines() == ["step 1/12  loss 2", "step 2/12  loss 1  0:00:50 left"]
