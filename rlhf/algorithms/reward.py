@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class RewardModel(OfflineTrainer):
         codec, data = load_data(config, inputs, pretrained, "pairs", both_texts)
         for example in chain(data.train, data.held_out):
             _margin(example, config.margin)
+        self.given_codec = codec
         if not pretrained.is_reward_model:
             codec = codec.ending_with_the_turn()
         self.scorer = Scorer.trainable(pretrained, codec, config, cluster)
@@ -89,6 +91,15 @@ class RewardModel(OfflineTrainer):
         solver.step(objective)
         head = self.learner.weights["0.score.weight"].detach()
         head.copy_(laid_out_like(head, weight.detach().float()[None]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"ends_with_the_turn": self.codec is not self.given_codec}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.scorer.has_new_head and not state.get("ends_with_the_turn"):  # a head is read where it was trained
+            self.codec = self.given_codec
+            self.scorer.adopt(self.codec)
 
     def export(self, folder: Path) -> None:
         super().export(folder)

@@ -38,12 +38,6 @@ class Scorer:
         with seeded(config.seed):
             stored_in = storage_dtype(config, cluster.dtype)
             model = pretrained.load(AutoModelForSequenceClassification, stored_in, new_head=not keeps_head)
-        tokenizer = codec.tokenizer
-        if not keeps_head:
-            # Stock transformers finds the last token by the pad id, so the export must agree on one.
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-
         scorer = cls(model, codec, cluster)
         make_trainable(scorer.network, config)
         layers = _head_layers(model)
@@ -51,10 +45,17 @@ class Scorer:
             layer.requires_grad_(True)
         if not keeps_head:
             scorer.has_new_head = True
+            scorer.adopt(codec)
             for weight in layers[-1].parameters():
                 nn.init.zeros_(weight)
         scorer.network = spread_over(cluster, scorer.network)
         return scorer
+
+    def adopt(self, codec: Codec) -> None:
+        """Stock transformers finds the last token by the pad id, so a new model and its tokenizer must agree on one."""
+        self.codec, tokenizer = codec, codec.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self._pad = self.network.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """→ [B, labels] in fp32."""

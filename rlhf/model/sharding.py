@@ -44,8 +44,8 @@ class ShardedNetwork(Network):
 
     @classmethod
     def of(cls, network: Network, mesh: DeviceMesh) -> "ShardedNetwork":
-        originals = list(network.model.parameters())
-        model = copy.deepcopy(network.model, {id(weight): weight for weight in originals})  # the layers alone
+        shared = [network.model.config, *network.model.parameters()]
+        model = copy.deepcopy(network.model, {id(each): each for each in shared})  # the layers alone
         for block in blocks_of(model):
             fully_shard(block, mesh=mesh)
         # The output layer's weight is read after the forward pass, so the root's weights stay whole.

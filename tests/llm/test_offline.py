@@ -283,6 +283,38 @@ def test_the_export_stops_at_the_end_of_turn_that_it_was_taught():
     assert json.loads(generation.read_text())["eos_token_id"] == [2, 3]
 
 
+def newline_after_each_turn():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("{{ eos_token }}", "{{ eos_token + '\\n' }}")
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def last_token_read(result):
+    """By stock transformers, which must also give the run's own score."""
+    row = read_lines(result.path / "evaluation/after.jsonl")[0]
+    score = stock_score(result.model, row["prompt"][0]["content"], row["chosen"])
+    assert float(score) == pytest.approx(row["scores"]["chosen"], abs=1e-4)
+    tokenizer = AutoTokenizer.from_pretrained(result.model)
+    tokens = tokenizer.apply_chat_template([user("?"), assistant("!")])["input_ids"]
+    return tokenizer.decode([token for token in tokens if token != tokenizer.pad_token_id][-1])
+
+
+def test_a_new_reward_model_is_read_at_the_end_of_turn():
+    assert last_token_read(run("reward", tokenizer=newline_after_each_turn(), steps=2)) == "</s>"
+
+
+def test_a_checkpoint_that_was_read_after_the_turn_still_is(monkeypatch):
+    def train(steps):
+        return run("reward", tokenizer=newline_after_each_turn(), steps=steps, out="run", resume=True)
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr(Codec, "ending_with_the_turn", lambda codec: codec)
+        as_released.delattr(RewardModel, "state_dict")
+        train(1)
+    assert last_token_read(train(2)) == last_token_read(train(3)) == "\n"
+
+
 def test_an_encoder_is_no_policy():
     with pytest.raises(rlhf.UserError, match="encoder cannot write text"):
         run("sft", tiny_model("bert"))
