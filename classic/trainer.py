@@ -33,7 +33,7 @@ SELECTION_EPISODES = 20
 
 class ClassicTrainer(Trainer):
     shown = ("return", "loss")
-    goal = "return"
+    goals = ("return",)
 
     def __init__(self, config: Config, task: Task, overrides: Overrides | None = None) -> None:
         _check_fit(config, task)

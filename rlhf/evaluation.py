@@ -54,6 +54,10 @@ class _Contestant:
     pretrained: Pretrained
     codec: Codec
 
+    def was_trained_on(self, data: DataSource) -> bool:
+        its_own = self.pretrained.run_settings.get("data", "")
+        return bool(its_own) and isinstance(data, str) and Path(its_own).resolve() == Path(data).resolve()
+
 
 class Evaluation:
     def __init__(self, config: EvalConfig, cluster: Cluster, inputs: EvalInputs) -> None:
@@ -70,9 +74,10 @@ class Evaluation:
         self.model = self._contestant("model", inputs.get("model", config.model))
         baseline = inputs.get("baseline", config.baseline)
         self.baseline = None if baseline == "" else self._contestant("baseline", baseline)
-        trained = self.model.pretrained.run_settings
-        if not is_test_split and trained.get("data") and Path(trained["data"]).resolve() == Path(config.data).resolve():
-            say(f"{config.model} was trained on {config.data}, so these figures are not held out. Its report's are.")
+        data, self.caveat = inputs.get("data", config.data), ""
+        if not is_test_split and any(each and each.was_trained_on(data) for each in (self.model, self.baseline)):
+            self.caveat = f"{data} was trained on, so these figures are not held out. Those in a run's report are."
+            say(self.caveat)
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -87,7 +92,7 @@ class Evaluation:
                 samples = self._collect(collector, range(min(KL_PROMPTS, len(self.table))), 1.0)
             del collector  # one model is in memory at a time
 
-            result = self._figures(rows) | {"kl": None}
+            result = self._figures(rows) | {"kl": None} | ({"caveat": self.caveat} if self.caveat else {})
             if start and not self.baseline:
                 try:
                     result["kl"] = self._kl(samples, self._collector(self._contestant("start", start.source)))
@@ -97,7 +102,7 @@ class Evaluation:
                 collector = self._collector(self.baseline)
                 result["kl"] = self._kl(samples, collector)
                 theirs, _ = self._answer(self.baseline, collector, file)
-                outcome = verdict(compare_replies(theirs, rows, self.prompts))
+                outcome = verdict(compare_replies(theirs, rows, self.prompts), self.caveat)
                 result |= {"baseline": self._figures(theirs), "verdict": outcome}
                 say(f"Verdict against the baseline. {outcome['text']}")
         return result

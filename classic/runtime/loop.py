@@ -112,6 +112,10 @@ class _Loop:
             raise UserError(f"The run in {self.path} has finished, and has no checkpoint to go on from.")
         if self.folder:
             self.folder.begin(self.trainer.setup, checkpoint["log_sizes"] if checkpoint else {})
+        if self.trainer.exports_best:
+            self.ranks.gather(None)  # wait for the folder to be written
+            if not all(self.ranks.gather((self.path / "config.json").exists())):
+                raise UserError(f"For --export-best, every machine needs the first one's {self.path}.")
         if not checkpoint:
             self.history.before = self.record("before", self.evaluation(self.trainer.evaluate))
 
@@ -201,9 +205,10 @@ class _Loop:
         return line
 
     def merit(self, held_out: Line) -> float:
-        if (value := held_out.get(self.trainer.goal)) is None:
+        goal = next((name for name in self.trainer.goals if name in held_out), "")
+        if (value := held_out.get(goal)) is None:
             return -math.inf
-        return -value if self.trainer.goal == "loss" else value
+        return -value if goal == "loss" else value
 
     def watch(self, line: Line) -> None:
         """Say each kind of concern once. A run too short to fill the window is judged at its end."""

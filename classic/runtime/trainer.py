@@ -48,8 +48,8 @@ class Trainer(ABC):
     last_step: int
     shown: tuple[str, ...]
     """The figures that the progress display shows."""
-    goal: str
-    """The held-out figure that training should raise, or if it is `loss`, lower."""
+    goals: tuple[str, ...]
+    """Training should raise the first of these held-out figures that is measured, or if it is `loss`, lower it."""
     exports_best = False
     """Whether the run goes back to its best checkpoint for the export."""
     caveat = ""

@@ -70,7 +70,7 @@ def compare(
 def verdict(comparisons: Sequence[Comparison], caveat: str = "") -> dict[str, Any]:
     """The first comparison decides. Any other that disagrees with it is in the text too."""
     if not comparisons:
-        return no_verdict("nothing held out was scored both before and after")
+        return no_verdict("no held-out row has a recorded score from both before and after")
     first, *others = comparisons
     text = f"{first.outcome.capitalize()}: {first}."
     text += "".join(f" But {each.outcome} by {each}." for each in others if each.outcome != first.outcome)

@@ -60,7 +60,7 @@ def load_data(
 
 class OfflineTrainer(ModelTrainer):
     shown: tuple[str, ...] = ("loss", "accuracy")
-    goal = "accuracy"
+    goals = ("accuracy",)
     writes = True
     config: Any
     encode: Encode

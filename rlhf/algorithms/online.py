@@ -25,7 +25,7 @@ from rlhf.model.chat import Codec, check_prompts_fit
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
 from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
-from rlhf.rollout.assessment import compare_replies, figures_of
+from rlhf.rollout.assessment import DECIDING, compare_replies, figures_of
 from rlhf.rollout.collector import Collector, Group, Sample, sampler_logprobs
 
 LOGGED_GROUPS = 4
@@ -61,6 +61,7 @@ class OnlineJob:
 
 class OnlineTrainer(ModelTrainer):
     shown = ("reward", "kl", "finished", "length")
+    goals = DECIDING
     config: OnlineConfig
     overridable: tuple[str, ...]
 
@@ -72,7 +73,6 @@ class OnlineTrainer(ModelTrainer):
         )
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
         self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
-        self.goal = "judge" if job.judge else "reward"
         self.prompts_used = 0
 
     @abstractmethod

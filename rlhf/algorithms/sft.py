@@ -36,7 +36,7 @@ def assistant_turns(codec: Codec, example: Example) -> Unit:
 
 class SFT(OfflineTrainer):
     shown = ("loss",)
-    goal = "loss"
+    goals = ("loss",)
     encode = staticmethod(assistant_turns)
 
     def __init__(self, config: SFTConfig, cluster: Cluster, inputs: Inputs) -> None:

@@ -80,7 +80,8 @@ class Pretrained:
         """The model that a run began with. A relative path is from wherever it was launched, likely above it."""
         if not (name := self.run_settings.get("model")):
             return None
-        nearby = (folder / name for folder in Path(self.source).expanduser().resolve().parents)
+        run = Path(self.source).expanduser().resolve()
+        nearby = (folder / name for folder in run.parents if folder / name != run)
         return replace(self, source=next((str(each) for each in nearby if (each / "config.json").is_file()), name))
 
     @cached_property

@@ -22,7 +22,7 @@ def compare_replies(before: Rows, after: Rows, prompts: ArrayLike) -> list[Compa
     found: list[Comparison] = []
     for name in DECIDING:
         found += compare(name, column(before, name), column(after, name), "prompts", prompts)
-    # Where a reward gives None, a model could seem to gain by leaving only its easy rows to be scored.
-    old, new = ([float(row["reward"] is not None) for row in rows] for rows in (before, after))
+    # Where a reward or judge gives None, a model could seem to gain by leaving only its easy rows to be scored.
+    old, new = ([float(None not in (row["reward"], row.get("judge", 0))) for row in rows] for rows in (before, after))
     (scored,) = compare("scored_rate", old, new, "prompts", prompts)
     return {WORSE: [scored, *found], BETTER: [*found, scored]}.get(scored.outcome, found)

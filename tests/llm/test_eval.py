@@ -9,9 +9,11 @@ import torch
 
 import rlhf
 from benchmarks.tiny import tiny_model, tiny_tokenizer
+from classic.runtime.verdict import verdict
 from rlhf import conversation
 from rlhf.cli import main
 from rlhf.model.chat import Codec
+from rlhf.rollout.assessment import compare_replies
 from tests.helpers import read_lines, refusal, write_lines
 from tests.llm.support import PROMPTS, save_model, talkative_model, varying
 
@@ -87,8 +89,20 @@ def test_the_kl_is_the_exact_one_even_when_the_replies_are_greedy():
 
 def test_rows_that_were_trained_on_are_not_passed_off_as_held_out(capsys):
     main(["sft", "--model", "tiny", "--data", "sums.jsonl", "--steps", "1", "--out", "run"])
-    main([*EVAL, "--model", "run"])
-    assert "these figures are not held out" in capsys.readouterr().err
+    assert "not held out" in printed([*EVAL, "--model", "run"], capsys)["caveat"]
+    config = rlhf.EvalConfig(model="tiny", baseline="run", reward=("gsm8k",), max_new_tokens=2)
+    assert "not held out" in rlhf.evaluate(config, data=Path("sums.jsonl"))["verdict"]["text"]
+
+
+def test_a_run_that_is_named_after_its_model_is_not_its_own_start(capsys):
+    main(["sft", "--model", "tiny", "--data", "sums.jsonl", "--steps", "1", "--lr", "0.01", "--out", "runs/tiny"])
+    assert printed([*EVAL, "--model", "runs/tiny"], capsys)["kl"] > 1e-3
+
+
+def test_rows_that_the_judge_can_no_longer_score_count_against_a_model():
+    before = [{"reward": 0, "judge": 0}] * 20
+    after = [{"reward": 1, "judge": 1}, {"reward": 1, "judge": None}] * 10
+    assert verdict(compare_replies(before, after, range(20)))["text"].startswith("Worse: scored rate 100.0% → 50.0%")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Two real CPU processes against one, with whole models and with FSDP2."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -133,6 +134,18 @@ def test_processes_with_different_settings_are_refused():
     for child in ranks(with_a_seed_of_its_own, [*RLHF["sft"], "--out", "run"]):
         assert child.wait() == 2
         assert "seed is 0 in 0, and 1 in 1" in child.output
+
+
+def on_a_disk_of_its_own(words):
+    if os.environ["RANK"] == "1":
+        os.chdir(shutil.copytree(".", f"{Path.cwd()}-elsewhere", ignore=shutil.ignore_patterns("run")))
+    command(words)
+
+
+def test_the_best_checkpoint_is_known_to_be_out_of_reach_before_training():
+    for child in ranks(on_a_disk_of_its_own, [*RLHF["sft"], "--export-best", "--eval-every", 1, "--out", "run"]):
+        assert child.wait() == 2
+        assert "every machine needs the first one's run" in child.output
 
 
 @pytest.mark.parametrize(
