@@ -23,6 +23,9 @@ _TITLES = {
     "loss": "Loss",
     "value_loss": "Value loss",
     "grad_norm": "Gradient norm",
+    "reward_std": "Spread of the rewards",
+    "kl_coef": "KL coefficient",
+    "sampler_gap": "Largest gap between sampler and trainer",
 }
 _NOT_DRAWN = {"step", "seconds", "epoch", "episodes", "completion_tokens"}
 _POLICY_LOSS = "A policy's loss does not fall as it learns. Read the reward or the return."
