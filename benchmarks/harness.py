@@ -22,7 +22,7 @@ class Options:
     steps: int = 3
     """Training steps for a language model. The first is a warm-up, and counts only in the whole job."""
     peer_micro_batch: int | None = None
-    """Default: the row's own, the fastest of 1, 2, 4 and 8 on the machine in docs/benchmarks.md."""
+    """Default: the row's own. docs/benchmarks.md says which were compared."""
 
 
 Side = Callable[[Options], float]
