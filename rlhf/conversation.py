@@ -38,8 +38,7 @@ class Speaker:
         system = [{"role": "system", "content": self.config.system}] if self.config.system else []
         example = Example("This conversation", [*system, *self.history, {"role": "user", "content": text}])
         prompt = self.codec.prompt(example, self.network.context_length)
-        room = min(self.config.max_new_tokens, self.network.context_length - len(prompt))
-        return Request(prompt, room, (self.config.seed, turn))
+        return Request.within(self.network.context_length, prompt, self.config.max_new_tokens, (self.config.seed, turn))
 
     def answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
         def watch(groups: list[list[Completion]]) -> None:

@@ -102,10 +102,9 @@ class GRPO(OnlineTrainer):
         """One update. The weights are fixed first, so what is skipped or split afterwards changes nothing."""
         objective, temperature, device = self.objective, self.config.temperature, self.network.device
         all_lengths = torch.tensor([len(item.sample.reply.tokens) for item in items])
-        skips = not (
-            objective.kl_coef or self.overrides.policy_loss
-        )  # only our loss is known to be 0 with no advantage
-        useful = [index for index, item in enumerate(items) if item.advantage or not skips]
+        # Only our own loss, with no KL penalty, is known to be 0 where the advantage is.
+        needs_all = objective.kl_coef or self.overrides.policy_loss
+        useful = [index for index, item in enumerate(items) if item.advantage or needs_all]
         weights = loss_weights(all_lengths, objective.loss_average, self.config.max_new_tokens)[useful]
         items, lengths = [items[index] for index in useful], all_lengths[useful].long()
         samples = [item.sample for item in items]

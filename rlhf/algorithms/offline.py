@@ -124,7 +124,7 @@ class OfflineTrainer(ModelTrainer):
         """The start of the likeliest reply to each, for the report."""
         context, stops = self.network.context_length, stop_tokens(self.network, self.codec.tokenizer)
         prompts = [self.codec.prompt(example, context) for example in examples]
-        requests = [Request(prompt, min(SHOWN_TOKENS, context - len(prompt))) for prompt in prompts]
+        requests = [Request.within(context, prompt, SHOWN_TOKENS) for prompt in prompts]
         with self.network.for_rollout() as network:
             replies = [reply for (reply,) in generate(network, requests, 1, 0, stops)]
         return [self.codec.reply(each.tokens, each.finished) + ("" if each.finished else " […]") for each in replies]

@@ -126,4 +126,4 @@ class Collector:
 
     def _request(self, example: Example, seed: tuple[int, ...]) -> Request:
         prompt = self.codec.prompt(example, self.network.context_length)
-        return Request(prompt, min(self.max_new_tokens, self.network.context_length - len(prompt)), seed)
+        return Request.within(self.network.context_length, prompt, self.max_new_tokens, seed)

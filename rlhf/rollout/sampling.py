@@ -21,6 +21,13 @@ class Request:
         """One number in [0, 1) for every token of every completion. → [count, max_new_tokens]."""
         return np.random.default_rng(self.seed).random((count, self.max_new_tokens), dtype=np.float32)
 
+    @classmethod
+    def within(
+        cls, context_length: int, prompt: Tokens, max_new_tokens: int, seed: tuple[int, ...] = (0,)
+    ) -> "Request":
+        """With no more new tokens than the context has room for."""
+        return cls(prompt, min(max_new_tokens, context_length - len(prompt)), seed)
+
 
 @dataclass
 class Completion:
