@@ -1,21 +1,18 @@
-"""Stochastic actors, and the action-value critics of the off-policy ones."""
+"""Stochastic actors."""
 
 from collections.abc import Sequence
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn import functional
 
-from classic.core.value import value_loss
 from classic.distributions import Categorical, Gaussian, normal_like, squashed_gaussian
 from classic.envs.task import Task
-from classic.networks import MLP, flatten_weights, frozen_copy
-from classic.optimiser import Adam
+from classic.networks import MLP, join, tanh_slope
 
 _LOG_STD_RANGE = (-20.0, 2.0)
+_CLAMP_SLOPE = torch.ops.aten.hardtanh_backward.default
 
 
 class Actor(nn.Module):
@@ -41,6 +38,16 @@ class Actor(nn.Module):
         return outputs + np.exp(self.log_std.numpy(force=True)) * random.standard_normal(outputs.shape, np.float32)
 
 
+class Draw(NamedTuple):
+    """A squashed actor's actions [N, A] and their log-probs [N], with what led to them."""
+
+    actions: Tensor
+    logprobs: Tensor
+    activations: list[Tensor]
+    log_std: Tensor
+    noise: Tensor
+
+
 class SquashedActor(nn.Module):
     """A Gaussian whose spread depends on the state, squashed into the action bounds."""
 
@@ -48,52 +55,24 @@ class SquashedActor(nn.Module):
         super().__init__()
         self.body = MLP([task.observations.size, *hidden, 2 * task.actions.size], "relu")
 
-    def sample(self, observations: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-        """Actions [N, A] and their log-probs [N]."""
-        mean, log_std = self.body(observations).chunk(2, -1)
-        return squashed_gaussian(mean, functional.hardtanh(log_std, *_LOG_STD_RANGE), normal_like(mean, generator))
+    def sample(self, observations: Tensor, generator: Generator) -> Draw:
+        *activations, outputs = self.body.activations(observations)
+        mean, log_std = outputs.chunk(2, -1)
+        log_std, noise = log_std.clamp(*_LOG_STD_RANGE), normal_like(mean, generator)
+        return Draw(*squashed_gaussian(mean, log_std, noise), activations, log_std, noise)
+
+    def gradient(self, draw: Draw, slopes: Tensor, bonus: float) -> Tensor:
+        """Of the mean of bonus × log π(a) − Q(a), given ∂Q/∂a for the first N of the draws. [N, A] → [weights]."""
+        count = len(slopes)
+        actions, log_std, noise, *activations = (
+            each[:count] for each in (draw.actions, draw.log_std, draw.noise, *draw.activations)
+        )
+        # With a = tanh(μ + σ ε): ∂a/∂μ = 1 − a², ∂ log π/∂μ = 2a, and log π also has a term −log σ.
+        for_mean = tanh_slope(-slopes, actions).add_(actions, alpha=2 * bonus)
+        for_log_std = _CLAMP_SLOPE(log_std.exp().mul_(noise).mul_(for_mean).sub_(bonus), log_std, *_LOG_STD_RANGE)
+        return join(self.body.weight_gradients(activations, torch.cat([for_mean, for_log_std], 1).div_(count)))
 
     def explore(self, outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Sample actions, given the body's outputs."""
-        mean, log_std = np.hsplit(outputs, 2)
+        mean, log_std = outputs.reshape(len(outputs), 2, -1).swapaxes(0, 1)
         return np.tanh(mean + np.exp(log_std.clip(*_LOG_STD_RANGE)) * random.standard_normal(mean.shape, np.float32))
-
-
-class Critics(nn.Module):
-    """One or two Q(x, a) networks, each with a slow copy for targets. Twins answer with their minimum."""
-
-    def __init__(
-        self, count: int, task: Task, hidden: Sequence[int], device: torch.device, max_grad_norm: float | None
-    ) -> None:
-        super().__init__()
-        sizes = [task.observations.size + task.actions.size, *hidden, 1]
-        self.trained = nn.ModuleList(MLP(sizes, "relu") for _ in range(count)).to(device)
-        self.targets = frozen_copy(self.trained)
-        self.optimiser = Adam(self.trained, max_grad_norm=max_grad_norm)
-        self._flat_targets = flatten_weights(self.targets)
-
-    def value(self, observations: Tensor, actions: Tensor, *, first_only: bool = False) -> Tensor:
-        """For the actor's loss: differentiable in the actions alone. → [N]."""
-        inputs = torch.cat([observations, actions], 1)
-        critics = list(self.trained)[: 1 if first_only else None]
-        return reduce(torch.minimum, (critic(inputs, fixed=True) for critic in critics)).squeeze(1)
-
-    def target_value(self, observations: Tensor, actions: Tensor) -> Tensor:
-        inputs = torch.cat([observations, actions], 1)
-        return reduce(torch.minimum, (critic(inputs) for critic in self.targets)).squeeze(1)
-
-    def fit(self, observations: Tensor, actions: Tensor, targets: Tensor, lr: float) -> dict[str, Any]:
-        inputs = torch.cat([observations, actions], 1)
-        values = torch.cat([critic(inputs) for critic in self.trained], 1)
-        loss = value_loss(values, targets[:, None].expand_as(values)).sum() / len(values)
-        return {"loss": loss, "grad_norm": self.optimiser.minimise(loss, lr)}
-
-    def move_targets(self, tau: float) -> None:
-        """Polyak averaging."""
-        self._flat_targets.lerp_(self.optimiser.flat, tau)
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return self.optimiser.state_dict()
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimiser.load_state_dict(state)

@@ -57,7 +57,7 @@ class Config(RunConfig):
     device: str = "cpu"
     """Networks this small seldom gain from a GPU."""
     threads: Count = 0
-    """CPU threads. 0 is one for small networks, and torch's default for wide ones."""
+    """CPU threads. 0 is one for small networks and batches, and otherwise torch's default."""
 
 
 @dataclass(frozen=True, kw_only=True)

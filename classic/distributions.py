@@ -49,12 +49,12 @@ class Gaussian:
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """a = tanh(μ + σ ε) and its log-prob, both differentiable in μ and σ. [N, A] → [N, A], [N]."""
+    """a = tanh(μ + σ ε) and its log-prob. [N, A] → [N, A], [N]."""
     unsquashed = torch.addcmul(mean, log_std.exp(), noise)
-    # log(1 − tanh² u), in a form that stays exact where tanh rounds to 1.
-    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
-    return unsquashed.tanh(), (_normal_log_density(noise, log_std) - log_slope).sum(-1)
+    # The slope of tanh is 4 / (eᵘ + e⁻ᵘ)², a form that stays exact where tanh rounds to 1.
+    log_sum = torch.logaddexp(unsquashed, -unsquashed)
+    return unsquashed.tanh(), _normal_log_density(noise, log_std + math.log(4)).add_(log_sum, alpha=2).sum(-1)
 
 
 def _normal_log_density(standardised: Tensor, log_std: Tensor) -> Tensor:
-    return -0.5 * standardised.square() - _HALF_LOG_2PI - log_std
+    return torch.addcmul(-_HALF_LOG_2PI - log_std, standardised, standardised, value=-0.5)

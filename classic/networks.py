@@ -14,7 +14,8 @@ from classic.runtime.matmul import addmm_relu, matrix_products
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call
-_RELU_SLOPE, _TANH_SLOPE = torch.ops.aten.threshold_backward.default, torch.ops.aten.tanh_backward.default
+tanh_slope = torch.ops.aten.tanh_backward.default  # g, y → g (1 − y²)
+_RELU_SLOPE = torch.ops.aten.threshold_backward.default
 
 
 class Layer(NamedTuple):
@@ -58,10 +59,10 @@ class MLP(nn.Module):
             self._arrays = []
         return self._layers
 
-    def forward(self, inputs: Tensor, *, fixed: bool = False) -> Tensor:
-        """[N, in] → [N, out]. With `fixed`, gradients reach the inputs but are not worked out for the weights."""
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[N, in] → [N, out]."""
         if torch.is_grad_enabled():
-            return _Backpropagation.apply(inputs, None if fixed else self.vector, self)
+            return _Backpropagation.apply(inputs, self.vector, self)
         return self.activations(inputs)[-1]
 
     __call__ = forward  # there are no hooks to run
@@ -88,6 +89,24 @@ class MLP(nn.Module):
             values.append(addmm_relu(*operands) if self.activation == "relu" else _tanh_(self.addmm(*operands)))
         return [*values, self.addmm(last.bias, values[-1], last.weight)]
 
+    def weight_gradients(self, activations: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+        """From each layer's input and the output's gradient, the parts that `join` into the vector's gradient."""
+        parts: list[Tensor] = []
+        for index in reversed(range(len(activations))):
+            parts[:0] = self.mm(activations[index].t(), grad), grad.sum(0)
+            if index:
+                grad = self._one_layer_back(index, activations[index], grad)
+        return parts
+
+    def input_gradient(self, activations: Sequence[Tensor], grad: Tensor) -> Tensor:
+        for index in reversed(range(1, len(activations))):
+            grad = self._one_layer_back(index, activations[index], grad)
+        return self.mm(grad, self._layers[0].transposed)
+
+    def _one_layer_back(self, index: int, inputs: Tensor, grad: Tensor) -> Tensor:
+        grad = self.mm(grad, self._layers[index].transposed)
+        return _RELU_SLOPE(grad, inputs, 0) if self.activation == "relu" else tanh_slope(grad, inputs)
+
 
 class _Backpropagation(torch.autograd.Function):
     """The backward pass can itself be differentiated, in the incoming gradient only.
@@ -96,7 +115,7 @@ class _Backpropagation(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, vector: Tensor | None, network: MLP) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, vector: Tensor, network: MLP) -> Tensor:
         ctx.network = network
         *ctx.activations, output = network.activations(inputs.detach() if inputs.requires_grad else inputs)
         return output
@@ -104,18 +123,11 @@ class _Backpropagation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_inputs, for_weights, _ = ctx.needs_input_grad
-        network, activations = ctx.network, ctx.activations
-        layers, mm = network.layers, network.mm
-        parts: list[Tensor] = []
-        for index in reversed(range(len(layers))):
-            inputs = activations[index]
-            if for_weights:
-                parts[:0] = mm(inputs.t(), grad), grad.sum(0)
-            if index or for_inputs:
-                grad = mm(grad, layers[index].transposed)
-            if index:
-                grad = _RELU_SLOPE(grad, inputs, 0) if network.activation == "relu" else _TANH_SLOPE(grad, inputs)
-        return grad if for_inputs else None, join(parts) if for_weights else None, None
+        return (
+            ctx.network.input_gradient(ctx.activations, grad) if for_inputs else None,
+            join(ctx.network.weight_gradients(ctx.activations, grad)) if for_weights else None,
+            None,
+        )
 
 
 def _tanh_(values: Tensor) -> Tensor:

@@ -26,7 +26,10 @@ class Adam:
         # `torch.autograd.grad(losses.mean(), weights)`, less the checks and the node for the mean.
         shares = torch.full_like(losses, 1 / losses.numel())
         parts = _ENGINE.run_backward((losses,), (shares,), False, False, self.weights, False, accumulate_grad=False)
-        gradient = join(parts)
+        return self.step(join(parts), lr)
+
+    def step(self, gradient: Tensor, lr: float) -> float:
+        """The same, given the gradient as one vector, which this may change."""
         norm = math.sqrt(gradient.dot(gradient))
         if not self.guard.allows(norm):
             return norm

@@ -128,9 +128,10 @@ class ClassicTrainer(Trainer):
 
 @contextmanager
 def tuned_for_small_networks(config: Config) -> Iterator[None]:
-    """Threads cost more than they give on narrow layers, and Adam's fading moments go denormal and slow."""
+    """Threads cost more than they give on small products, and Adam's fading moments go denormal and slow."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(config.threads or (threads if max(config.hidden, default=0) >= 256 else 1))
+    width, rows = max(config.hidden, default=0), getattr(config, "batch_size", math.inf)
+    torch.set_num_threads(config.threads or (threads if width >= 256 and rows * width**2 >= 2**23 else 1))
     torch.set_flush_denormal(True)
     keep_freed_memory()
     try:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from classic.actors import Critics
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
 from classic.core.returns import td_target
-from classic.networks import MLP, flatten_weights, frozen_copy
+from classic.critics import Critics
+from classic.networks import MLP, flatten_weights, frozen_copy, join, tanh_slope
 from classic.optimiser import Adam
 
 
@@ -37,16 +37,20 @@ class DDPG(Algorithm[Any]):
     def update(self, batch: Batch) -> Figures:
         return self.update_critics(batch) | self.update_actor(batch)
 
+    @torch.inference_mode()
     def update_critics(self, batch: Batch) -> Figures:
-        with torch.no_grad():
-            next_actions = self.target_actions(batch.next_observations)
-            next_values = self.critics.target_value(batch.next_observations, next_actions)
+        next_values = self.critics.target_value(batch.next_observations, self.target_actions(batch.next_observations))
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         return self.critics.fit(batch.observations, batch.actions, targets, self.lr)
 
+    @torch.inference_mode()
     def update_actor(self, batch: Batch) -> Figures:
-        value = self.critics.value(batch.observations, self.actor(batch.observations).tanh(), first_only=True).mean()
-        self.optimiser.minimise(-value, self.lr)
+        """The deterministic policy gradient is the mean of ∂Q/∂a · ∂π/∂θ."""
+        *activations, outputs = self.actor.activations(batch.observations)
+        actions = outputs.tanh()
+        values, slopes = self.critics.values_and_slopes(batch.observations, actions, first_only=True)
+        for_outputs = tanh_slope(slopes, actions).div_(-len(actions))
+        self.optimiser.step(join(self.actor.weight_gradients(activations, for_outputs)), self.lr)
         self.critics.move_targets(self.config.tau)
         self.flat_target.lerp_(self.optimiser.flat, self.config.tau)
-        return {"value": value}
+        return {"value": values}

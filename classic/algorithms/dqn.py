@@ -10,7 +10,7 @@ from classic.batch import Batch
 from classic.config import DQNConfig
 from classic.core.returns import td_target
 from classic.core.value import value_loss
-from classic.networks import MLP, flatten_weights, frozen_copy
+from classic.networks import MLP, flatten_weights, frozen_copy, join
 from classic.optimiser import Adam
 from classic.runtime.loop import times_passed
 
@@ -39,10 +39,15 @@ class DQN(Algorithm[DQNConfig]):
     def next_values(self, next_observations: Tensor) -> Tensor:
         return self.target(next_observations).amax(1)
 
+    @torch.inference_mode()
     def update(self, batch: Batch) -> Figures:
-        with torch.no_grad():
-            next_values = self.next_values(batch.next_observations)
-        targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
-        values = self.online(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
-        losses = value_loss(values, targets)
-        return {"loss": losses, "grad_norm": self.optimiser.minimise(losses, self.lr), "value": values}
+        targets = td_target(
+            batch.rewards, self.next_values(batch.next_observations), batch.terminated, self.config.gamma
+        )
+        *activations, outputs = self.online.activations(batch.observations)
+        taken, targets = batch.actions.unsqueeze(1), targets.unsqueeze(1)
+        values = outputs.gather(1, taken)
+        # The gradient of ½ (Q − target)² is Q − target for the action taken, and 0 for the others.
+        for_outputs = torch.zeros_like(outputs).scatter_(1, taken, (values - targets).div_(len(values)))
+        norm = self.optimiser.step(join(self.online.weight_gradients(activations, for_outputs)), self.lr)
+        return {"loss": value_loss(values, targets), "grad_norm": norm, "value": values}

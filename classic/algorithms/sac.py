@@ -27,6 +27,7 @@ class SAC(SVG):
     def update(self, batch: Batch) -> Figures:
         alpha = math.exp(self.alpha_optimiser.flat)
         figures = self.improve(batch, actor_bonus=alpha, target_bonus=alpha)
-        excess = figures["entropy"].detach().mean() - self.target_entropy
-        self.alpha_optimiser.minimise(self.log_alpha[0] * excess, self.lr)
+        # The loss is log α × (entropy − target), so its gradient is that excess.
+        excess = figures["entropy"].mean(0, keepdim=True) - self.target_entropy
+        self.alpha_optimiser.step(excess, self.lr)
         return figures | {"alpha": alpha}

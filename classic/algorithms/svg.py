@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from classic.actors import Critics, SquashedActor
+from classic.actors import SquashedActor
 from classic.algorithms.base import Algorithm, Figures
 from classic.batch import Batch
 from classic.core.returns import td_target
+from classic.critics import Critics
 from classic.optimiser import Adam
 
 
@@ -28,17 +29,17 @@ class SVG(Algorithm[Any]):
     def update(self, batch: Batch) -> Figures:
         return self.improve(batch, self.config.entropy_coef, target_bonus=0.0)
 
+    @torch.inference_mode()
     def improve(self, batch: Batch, actor_bonus: float, target_bonus: float) -> Figures:
         """Update the critics, then the actor. The two bonuses are weights on −log π."""
-        actions, logprobs = self.actor.sample(batch.observations, self.generator)
-        with torch.no_grad():
-            next_actions, next_logprobs = self.actor.sample(batch.next_observations, self.generator)
-            next_values = self.critics.target_value(batch.next_observations, next_actions)
-            next_values.sub_(next_logprobs, alpha=target_bonus)
+        draw = self.actor.sample(torch.cat([batch.observations, batch.next_observations]), self.generator)
+        (actions, next_actions), (entropy, next_entropy) = draw.actions.chunk(2), (-draw.logprobs).chunk(2)
+        next_values = self.critics.target_value(batch.next_observations, next_actions)
+        next_values.add_(next_entropy, alpha=target_bonus)
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         figures = self.critics.fit(batch.observations, batch.actions, targets, self.lr)
 
-        values, entropy = self.critics.value(batch.observations, actions), -logprobs
-        self.optimiser.minimise(-values.add(entropy, alpha=actor_bonus), self.lr)
+        values, slopes = self.critics.values_and_slopes(batch.observations, actions)
+        self.optimiser.step(self.actor.gradient(draw, slopes, actor_bonus), self.lr)
         self.critics.move_targets(self.config.tau)
         return figures | {"value": values, "entropy": entropy}

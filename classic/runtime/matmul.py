@@ -18,6 +18,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 )
 # Below these sizes, oneDNN's cost per call outweighs its speed.
 _FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
+# For so narrow a result, MKL is three to five times as fast with the operands laid out the other way round.
+_FEW_COLUMNS = range(2, 8)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,12 +48,17 @@ def matrix_products(largest_weight: int) -> tuple[Callable[..., Tensor], Callabl
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    return linear(left, right.t()) if _suits_onednn(left, right, right.shape[1]) else torch.mm(left, right)
+    if _suits_onednn(left, right, right.shape[1]):
+        return linear(left, right.t())
+    if right.shape[1] in _FEW_COLUMNS and not left.is_contiguous():
+        return torch.mm(right.t(), left.t()).t()
+    return torch.mm(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    fast = _suits_onednn(left, right, right.shape[1])
-    return linear(left, right.t(), bias) if fast else torch.addmm(bias, left, right)
+    if _suits_onednn(left, right, right.shape[1]):
+        return linear(left, right.t(), bias)
+    return torch.addmm(bias, left, right.t().contiguous().t() if right.shape[1] in _FEW_COLUMNS else right)
 
 
 def addmm_relu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:

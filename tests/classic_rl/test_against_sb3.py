@@ -38,6 +38,11 @@ def copy_into(ours, theirs):
         mine.copy_(other)
 
 
+def momentum(optimizer):
+    """Adam's step hides a gradient's scale, but this shows it."""
+    return torch.nn.utils.get_total_norm([state["exp_avg"] for state in optimizer.state.values()]).item()
+
+
 def rollout_of(env, steps, act):
     envs = Envs(Task(env), 2, own_seeds=True)
     envs.reset([0, 1])
@@ -78,6 +83,61 @@ def test_ppo(env):
     assert_close(our_weights, their_weights, atol=2e-5, rtol=0)
 
 
+def replayed_to_both(env, ours, theirs, monkeypatch, reward_scale=1):
+    batch = Batch(*(each.flatten(0, 1) for each in rollout_of(env, 32, ours.act)))
+    batch = batch._replace(terminated=torch.arange(64) % 5 == 0, rewards=reward_scale * batch.rewards)
+    samples = sb3.common.type_aliases.ReplayBufferSamples(
+        batch.observations,
+        batch.actions.view(64, -1),
+        batch.next_observations,
+        batch.terminated.float()[:, None],
+        batch.rewards[:, None],
+    )
+    monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: samples)
+    theirs.set_logger(Logger(None, []))
+    return batch
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_dqn(width, monkeypatch):
+    ours = trainer_for("dqn", hidden=(width, width), **PLAIN | {"lr": 3e-4}).algorithm
+    options = {"gamma": 0.9, "policy_kwargs": {"net_arch": [width, width]}, "seed": 0}
+    theirs = sb3.DQN("MlpPolicy", "CartPole-v1", 3e-4, buffer_size=1, **options)
+    our_weights, their_weights = views(ours.online, ours.target), weights(theirs.q_net, theirs.q_net_target)
+    copy_into(our_weights, their_weights)
+    # Their Huber loss is our squared one while errors are below 1.
+    batch = replayed_to_both("CartPole-v1", ours, theirs, monkeypatch, reward_scale=0.3)
+
+    for _ in range(3):
+        theirs.train(gradient_steps=1)
+        loss = ours.update(batch)["loss"].mean()
+        assert loss == pytest.approx(theirs.logger.name_to_value["train/loss"], rel=1e-4)
+    assert_close(our_weights, their_weights, atol=2e-5, rtol=0)
+    assert ours.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.policy.optimizer), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["ddpg", "td3"])
+def test_deterministic_actors(name, monkeypatch):
+    ours = trainer_for(name, "Pendulum-v1", tau=0.1, hidden=(32, 32), **PLAIN).algorithm
+    options = {"tau": 0.1, "gamma": 0.9, "policy_kwargs": {"net_arch": [32, 32]}, "seed": 0}
+    theirs = getattr(sb3, name.upper())("MlpPolicy", "Pendulum-v1", 3e-3, buffer_size=1, **options)
+    our_weights = views(ours.actor, ours.target_actor, *ours.critics.trained, *ours.critics.targets)
+    their_weights = weights(theirs.actor, theirs.actor_target, theirs.critic, theirs.critic_target)
+    copy_into(our_weights, their_weights)
+    batch = replayed_to_both("Pendulum-v1", ours, theirs, monkeypatch)
+
+    torch.manual_seed(1)
+    theirs.train(gradient_steps=4)
+    ours.generator.manual_seed(1)
+    for _ in range(4):
+        ours.update(batch)
+        ours.updates += 1
+    # Their critics' loss lacks our ½, which Adam's ε keeps from cancelling exactly.
+    assert_close(our_weights, their_weights, atol=5e-5, rtol=0)
+    assert ours.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.actor.optimizer), rel=1e-3)
+    assert 2 * ours.critics.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.critic.optimizer), rel=1e-3)
+
+
 def test_sac(monkeypatch):
     ours = trainer_for("sac", "Pendulum-v1", initial_alpha=0.5, tau=0.1, hidden=(32, 32), **PLAIN).algorithm
     options = {
@@ -88,7 +148,6 @@ def test_sac(monkeypatch):
         "seed": 0,
     }
     theirs = sb3.SAC("MlpPolicy", "Pendulum-v1", 3e-3, buffer_size=1, **options)
-    theirs.set_logger(Logger(None, []))
 
     def their_weights():
         actor = theirs.actor
@@ -102,16 +161,7 @@ def test_sac(monkeypatch):
 
     our_weights = [*views(ours.actor.body, *ours.critics.trained, *ours.critics.targets), *ours.log_alpha]
     copy_into(our_weights, their_weights())
-    batch = Batch(*(each.flatten(0, 1) for each in rollout_of("Pendulum-v1", 32, ours.act)))
-    batch = batch._replace(terminated=torch.arange(64) % 5 == 0)
-    samples = sb3.common.type_aliases.ReplayBufferSamples(
-        batch.observations,
-        batch.actions,
-        batch.next_observations,
-        batch.terminated.float()[:, None],
-        batch.rewards[:, None],
-    )
-    monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: samples)
+    batch = replayed_to_both("Pendulum-v1", ours, theirs, monkeypatch)
 
     torch.manual_seed(1)
     theirs.train(gradient_steps=3)
@@ -119,6 +169,8 @@ def test_sac(monkeypatch):
     for _ in range(3):
         ours.update(batch)
     assert_close(our_weights, their_weights(), atol=2e-5, rtol=0)
+    assert ours.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.actor.optimizer), rel=1e-3)
+    assert ours.alpha_optimiser.mean.norm().item() == pytest.approx(momentum(theirs.ent_coef_optimizer), rel=1e-3)
 
 
 def test_reward_scaling():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import classic
+from classic.actors import SquashedActor
 from classic.algorithms.shared import epsilon_greedy, with_advantages
 from classic.algorithms.trpo import conjugate_gradient
 from classic.batch import Batch
@@ -164,7 +165,7 @@ def test_continuous_actions_are_drawn_from_the_distribution_that_is_trained(name
     if name == "ppo":
         expected = algorithm.actor(inputs).mean.mean(), algorithm.actor(inputs).std
     else:
-        expected = torch.std_mean(algorithm.actor.sample(inputs, algorithm.generator)[0])[::-1]
+        expected = torch.std_mean(algorithm.actor.sample(inputs, algorithm.generator).actions)[::-1]
     assert [actions.mean(), actions.std()] == pytest.approx([each.item() for each in expected], abs=0.02)
 
 
@@ -268,7 +269,24 @@ def test_the_mlp_has_autograds_gradients_and_fisher_products(activation, width):
 
     assert_close(derivatives(ours), derivatives(plain))
     assert_close(ours.infer(inputs[:2].numpy(force=True)), plain(inputs[:2]).numpy(force=True))
-    assert_close(*(torch.autograd.grad(ours(inputs, fixed=fixed).sum(), inputs) for fixed in (True, False)))
+
+
+def test_the_squashed_actors_gradient_equals_autograds_even_where_the_spread_is_clamped():
+    torch.manual_seed(0)
+    actor, observations, slopes = SquashedActor(Task("Pendulum-v1"), [16]), torch.randn(60, 3), torch.randn(40, 3)
+    actor.body = MLP([3, 16, 6], "relu")
+    actor.body.layers[-1].bias[3:] = torch.tensor([-20.0, -1, 2])
+    draw = actor.sample(observations, torch.Generator().manual_seed(0))
+    assert all(0 < (draw.log_std[:40] == bound).sum() < 40 for bound in (-20, 2))
+
+    mean, log_std = actor.body(observations[:40]).double().chunk(2, 1)
+    normal = torch.distributions.Normal(mean, log_std.clamp(-20, 2).exp())
+    unsquashed = normal.mean + normal.stddev * draw.noise[:40]
+    log_slope = torch.distributions.TanhTransform().log_abs_det_jacobian(unsquashed, unsquashed.tanh())
+    logprobs = (normal.log_prob(unsquashed) - log_slope).sum(1)
+    loss = (0.3 * logprobs - (slopes * unsquashed.tanh()).sum(1)).mean()
+    assert_close(draw.logprobs[:40], logprobs.float(), atol=1e-4, rtol=1e-5)
+    assert_close(actor.gradient(draw, slopes, 0.3), flat_gradient(loss, [actor.body.vector]))
 
 
 def test_a_factory_that_hands_out_one_object_is_refused():
