@@ -48,7 +48,7 @@ def peer(options: Options) -> float:
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         data = datasets.Dataset.from_dict({"input_ids": ids})
         config = PPOConfig(
-            **peer_settings(options, out, 4, PROMPTS),
+            **peer_settings(options, out, 8, PROMPTS),
             total_episodes=PROMPTS * options.steps,
             num_ppo_epochs=EPOCHS,
             response_length=NEW_TOKENS,

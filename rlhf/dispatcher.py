@@ -27,16 +27,23 @@ _ADVICE_IF_SHARDED = (
 )
 
 
+def added(first: Measures, second: Measures) -> Measures:
+    return first | second | {name: first[name] + second[name] for name in first.keys() & second.keys()}
+
+
 @dataclass
 class Dispatcher:
     cluster: Cluster
     networks: list[Network]
-    """All that a micro-batch goes through."""
+    """All that a micro-batch goes through, one after the other."""
     learner: Learner
     batcher: MicroBatcher
 
-    def run(self, units: Sequence[Unit], work: Work) -> Measures:
-        """All the units' measures, joined in order, on every process's CPU. The loss's gradient goes to the learner."""
+    def run(self, units: Sequence[Unit], *works: Work) -> Measures:
+        """All the units' measures, joined in order, on every process's CPU. The loss's gradient goes to the learner.
+
+        Several works take turns on each micro-batch, so that only one holds activations. Their losses add up.
+        """
         share = share_of(units, self.cluster.rank, self.cluster.size)
         longest = max((sum(map(len, unit)) for unit in units[share]), default=0)
         if torch.is_grad_enabled() and longest > tokens_that_fit(self.networks) and self._start_recomputing():
@@ -44,12 +51,12 @@ class Dispatcher:
 
         def attempt() -> list[Measures]:
             batches = self.batcher.split(units[share], self.networks)
-            done = [self._one(work, slice(share.start + each.start, share.start + each.stop)) for each in batches]
+            done = [self._one(works, slice(share.start + each.start, share.start + each.stop)) for each in batches]
             if self.cluster.shards and units:
                 # Shards are exchanged in every pass, so a process with fewer of them makes some that count for nothing.
                 shortest = min(range(len(units)), key=lambda index: sum(map(len, units[index])))
                 for _ in range(passes - len(batches)):
-                    self._one(work, slice(shortest, shortest + 1), weight=0)
+                    self._one(works, slice(shortest, shortest + 1), weight=0)
             return done
 
         if self.cluster.shards:
@@ -62,11 +69,14 @@ class Dispatcher:
             measures[name] = torch.cat([torch.from_numpy(each[name]) for each in shares])
         return measures
 
-    def _one(self, work: Work, batch: slice, weight: int = 1) -> Measures:
-        measures = work(batch)
-        if torch.is_grad_enabled():
-            self.learner.backward(weight * measures["loss"].sum())
-        return {name: values.detach() for name, values in measures.items()}
+    def _one(self, works: Sequence[Work], batch: slice, weight: int = 1) -> Measures:
+        done: Measures = {}
+        for work in works:
+            measures = work(batch)
+            if torch.is_grad_enabled():
+                self.learner.backward(weight * measures["loss"].sum())
+            done = added(done, {name: values.detach() for name, values in measures.items()})
+        return done
 
     def _economise(self) -> str | None:
         if self.cluster.shards:

@@ -21,32 +21,39 @@ class Learner:
 
     def __init__(self, modules: Iterable[nn.Module], config: TrainConfig, cluster: Cluster) -> None:
         self.cluster, self.max_grad_norm = cluster, config.max_grad_norm
-        trainable = nn.ModuleList(modules).named_parameters()
-        self.weights = {name: weight for name, weight in trainable if weight.requires_grad}
+        trained = nn.ModuleList(modules)
+        self.weights = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
         weights = list(self.weights.values())
         self.optimizer = torch.optim.AdamW(weights, eps=config.adam_eps, weight_decay=config.weight_decay, fused=True)
         self.guard = GradientGuard("Start again with a lower --lr.")
-        # Never None: skipped work has a gradient of zero, and Adam's moments move on as they would have.
-        if cluster.shards:
-            gradients = [torch.zeros_like(weight) for weight in weights]
-        else:
+        if cluster.size > 1 and not cluster.shards:  # one vector, for one all-reduce
             sizes = [weight.numel() for weight in weights]
             self._flat_gradient = weights[0].new_zeros(sum(sizes))
-            gradients = [
-                part.view_as(each) for part, each in zip(self._flat_gradient.split(sizes), weights, strict=True)
-            ]
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = gradient
+            for weight, part in zip(weights, self._flat_gradient.split(sizes), strict=True):
+                weight.grad = part.view_as(weight)
+        for layer in trained.modules():
+            # Its gradient then comes as a few rows to add, and not as a table that is nearly all zeros.
+            if isinstance(layer, nn.Embedding) and layer.weight.is_cpu and not cluster.shards:
+                layer.sparse = not layer.scale_grad_by_freq
 
     def backward(self, loss: Tensor) -> None:
+        self.start_gradients()
         (loss * self.cluster.size if self.cluster.shards else loss).backward()  # FSDP takes the processes' mean
 
     def discard_gradients(self) -> None:
-        self.optimizer.zero_grad(set_to_none=False)
+        """A process on its own frees them, which makes room for the next rollout."""
+        self.optimizer.zero_grad(set_to_none=self.cluster.size == 1)
+
+    def start_gradients(self) -> None:
+        """Skipped work has a gradient of zero, so that Adam's moments move on as they would have."""
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
 
     def step(self, lr: float) -> float:
         """Update the weights, unless the gradient is not finite. Returns its norm before clipping."""
-        if not self.cluster.shards:
+        self.start_gradients()
+        if self.cluster.size > 1 and not self.cluster.shards:
             self.cluster.add_up(self._flat_gradient)
         total = nn.utils.get_total_norm([each.grad for each in self.weights.values() if each.grad is not None])
         norm = float(assembled(total))

@@ -14,7 +14,7 @@ from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
 from rlhf.cluster import Cluster
 from rlhf.config import PPOConfig
-from rlhf.dispatcher import Measures
+from rlhf.dispatcher import Measures, added
 from rlhf.model.critic import SeparateCritic, SharedCritic
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
@@ -77,14 +77,33 @@ class PPO(OnlineTrainer):
         config, texts = self.config, [sample.continuation for sample in samples]
         weight = loss_weights(torch.tensor([len(each) for each in by_sample]), "token")[0].item()
 
-        def work(batch: slice) -> Measures:
-            old, old_values, advantages, returns = torch.cat([*by_sample[batch]]).to(self.network.device).T
-            current, values = self.critic.logprobs_and_values(texts[batch], config.temperature)
-            policy_loss = weight * self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
-            value_loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
-            return {"loss": policy_loss + config.value_coef * value_loss, "value_loss": value_loss, "current": current}
+        def known(batch: slice) -> Tensor:
+            return torch.cat([*by_sample[batch]]).to(self.network.device).T
 
-        measures = self.dispatcher.run([[text] for text in texts], work)
+        def for_policy(batch: slice, current: Tensor) -> Measures:
+            old, _, advantages, _ = known(batch)
+            loss = weight * self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
+            return {"loss": loss, "current": current}
+
+        def for_critic(batch: slice, values: Tensor) -> Measures:
+            _, old_values, _, returns = known(batch)
+            loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
+            return {"loss": config.value_coef * loss, "value_loss": loss}
+
+        def for_both(batch: slice, current: Tensor, values: Tensor) -> Measures:
+            return added(for_policy(batch, current), for_critic(batch, values))
+
+        critic, units = self.critic, [[text] for text in texts]
+        if isinstance(critic, SharedCritic):
+            measures = self.dispatcher.run(
+                units, lambda batch: for_both(batch, *critic.logprobs_and_values(texts[batch], config.temperature))
+            )
+        else:
+            measures = self.dispatcher.run(
+                units,
+                lambda batch: for_policy(batch, self.network.logprobs(texts[batch], config.temperature)),
+                lambda batch: for_critic(batch, critic.values(texts[batch])),
+            )
         figures = {name: measures[name].sum().item() for name in ("loss", "value_loss")}
         gap = largest_gap(measures["current"], sampler_logprobs(samples))
         return figures | {"grad_norm": self.descend(), "sampler_gap": gap}
@@ -109,4 +128,4 @@ def _make_critic(config: PPOConfig, job: OnlineJob, inputs: Inputs) -> tuple[Sha
         return SharedCritic(policy.network, cluster), "a head on the policy"
     pretrained = kindred[0].pretrained if kindred else pretrained_model(config, inputs)
     scorer = Scorer.trainable(pretrained, kindred[0].codec if kindred else policy.codec, config, cluster)
-    return SeparateCritic(policy.network, scorer), f"a copy of the {'reward model' if kindred else 'policy'}"
+    return SeparateCritic(scorer), f"a copy of the {'reward model' if kindred else 'policy'}"

@@ -33,7 +33,6 @@ class SharedCritic:
 
 @dataclass
 class SeparateCritic:
-    policy: Network
     scorer: Scorer
 
     @property
@@ -42,6 +41,3 @@ class SeparateCritic:
 
     def values(self, continuations: Sequence[Continuation]) -> Tensor:
         return self.scorer.values(continuations)
-
-    def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
-        return self.policy.logprobs(continuations, temperature), self.values(continuations)

@@ -40,8 +40,8 @@ def spare_bytes(networks: Sequence[Network]) -> int:
 
 
 def tokens_that_fit(networks: Sequence[Network]) -> int:
-    """In a micro-batch that goes through all these networks and back, with half the spare memory to spare."""
-    return int(spare_bytes(networks) / 2 / sum(map(_bytes_a_token, networks)))
+    """In a micro-batch that goes through each of these networks and back, with half the spare memory to spare."""
+    return int(spare_bytes(networks) / 2 / max(map(_bytes_a_token, networks)))
 
 
 def micro_batch_budget(networks: Sequence[Network], longest_prompt: int) -> int:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
 from rlhf.group import Continuation, Tokens
+from rlhf.model.activations import fewer_activations
 from rlhf.model.attention import Layout
 from rlhf.model.head import Head
 from rlhf.model.layers import checkpoint_activations, linear_layers, weight_and_bias
@@ -105,8 +106,14 @@ class Network:
         """The last hidden states of a flat row of tokens. [tokens] → [tokens, H]."""
         # Without a mask, GPT-2 looks for padding, which reads tokens back from the device.
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-        output = self.trunk(**{name: each[None] for name, each in inputs.items()}, use_cache=False, layout=layout)
+        with fewer_activations() if self._keeps_fewer_activations() else nullcontext():
+            output = self.trunk(**{name: each[None] for name, each in inputs.items()}, use_cache=False, layout=layout)
         return output.last_hidden_state.squeeze(0)
+
+    def _keeps_fewer_activations(self) -> bool:
+        """That takes 3% longer on a CPU, which is worth it where Adam's moments have filled the memory."""
+        is_plain = not self.recomputes and self.shards == 1 and not self.adapted
+        return is_plain and self.device.type == "cpu" and torch.is_grad_enabled()
 
     def states(self, continuations: Sequence[Continuation]) -> Tensor:
         """The hidden state that predicts each token. → [N, H]."""

@@ -50,6 +50,7 @@ def watch_gradients(trainer):
     seen, step = [], trainer.learner.step
 
     def watched(lr):
+        trainer.learner.start_gradients()
         seen.append({name: weight.grad.clone() for name, weight in trainer.learner.weights.items()})
         return step(lr)
 

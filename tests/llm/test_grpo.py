@@ -186,7 +186,7 @@ def test_a_step_that_is_not_finite_never_reaches_the_weights():
 
     def bad_step():
         weight = next(iter(learner.weights.values()))
-        weight.grad.fill_(torch.inf)
+        weight.grad = torch.full_like(weight, torch.inf)
         return learner.step(1.0)
 
     assert not math.isfinite(bad_step())
@@ -204,7 +204,7 @@ def test_small_updates_to_a_bf16_model_are_not_rounded_away(by_path, dtype):
     trainer = grpo_trainer(objects(save_model("bf16", model) if by_path else model), lora_rank=0, dtype=dtype)
     weight = trainer.network.model.model.norm.weight
     for _ in range(100):
-        weight.grad.fill_(0.1)
+        weight.grad = torch.full_like(weight, 0.1)
         trainer.learner.step(1e-6)
     assert weight[0].item() == pytest.approx(0.9999, abs=3e-6)
 

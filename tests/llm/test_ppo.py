@@ -1,3 +1,4 @@
+import copy
 import json
 import runpy
 import subprocess
@@ -45,11 +46,17 @@ def test_the_score_lands_on_the_last_token_of_its_own_reply():
     assert advantages.tolist() == [0.25, 0.5, 1, 4, 8]
 
 
-def test_a_second_step_equals_the_algorithm_written_out():
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_a_second_step_equals_the_algorithm_written_out(critic):
     """With stock transformers and Python loops, from the same samples."""
-    trainer = ppo_trainer(lora_rank=0, passes=1, kl_coef=0.3, gae_lambda=0.9, temperature=0.8, critic="shared")
+    trainer = ppo_trainer(lora_rank=0, passes=1, kl_coef=0.3, gae_lambda=0.9, temperature=0.8, critic=critic)
     trainer.advance()  # so that the policy has left the reference, and the values have left zero
-    policy, reference, head = talkative_model(), talkative_model(), trainer.critic.trained
+    policy, reference, separate = talkative_model(), talkative_model(), tiny_classifier().requires_grad_()
+    if critic == "shared":
+        trunk, head = policy.model, copy.deepcopy(trainer.critic.trained)
+    else:
+        separate.load_state_dict(trainer.critic.trained.model.state_dict())
+        trunk, head = separate.model, separate.score
     policy.load_state_dict(trainer.network.model.state_dict())
     groups = trainer.rollout()
     samples = [sample for group in groups for sample in group]
@@ -59,8 +66,8 @@ def test_a_second_step_equals_the_algorithm_written_out():
     for sample in samples:
         each = sample.continuation
         logprobs.append(stock_logprobs(policy, [each], 0.8))
-        states = policy.model(tensor([each.inputs])).last_hidden_state[0, len(each.prompt) - 1 :]
-        values.append(states @ head.weight[0].detach() + head.bias.detach())
+        states = trunk(tensor([each.inputs])).last_hidden_state[0, len(each.prompt) - 1 :]
+        values.append(head(states)[:, 0])
         rewards = (-0.3 * (logprobs[-1] - stock_logprobs(reference, [each], 0.8))).tolist()
         rewards[-1] += sample.score.total - (0 if sample.reply.finished else 1)
         backwards, advantage, next_value = [], 0.0, 0.0
@@ -76,7 +83,8 @@ def test_a_second_step_equals_the_algorithm_written_out():
 
     gradients = watch_gradients(trainer)
     assert trainer.update(groups)["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert_close(list(gradients[0].values())[:-2], [each.grad for each in policy.parameters()], atol=2e-5, rtol=1e-3)
+    expected = [each.grad for each in torch.nn.ModuleList([policy, trunk, head]).parameters()]
+    assert_close(list(gradients[0].values()), expected, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])

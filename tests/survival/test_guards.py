@@ -21,6 +21,7 @@ def poison(monkeypatch, updates):
 
     def poisoned(learner, lr):
         if next(count) in updates:
+            learner.start_gradients()
             next(iter(learner.weights.values())).grad.fill_(torch.nan)
         return step(learner, lr)
 
