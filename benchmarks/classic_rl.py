@@ -190,8 +190,9 @@ def our_seconds_to_pass(algorithm: str, seed: int) -> float:
 
     env = ZOO[algorithm].env
     config = classic.configure(algorithm, env, seed=seed, eval_every=CHECK_EVERY[env])
-    with tuned_for_small_networks(config):
-        trainer = ClassicTrainer(config, Task(env))
+    task = Task(env)
+    with tuned_for_small_networks(config, task):
+        trainer = ClassicTrainer(config, task)
         clock = _Clock(env, trainer.algorithm.policy.greedy)
         while trainer.step < config.steps:
             trainer.advance()

@@ -42,7 +42,7 @@ def train(
     if config.seeds:
         train_one = partial(train, env=env, callbacks=callbacks, advantages=advantages, policy_loss=policy_loss)
         return train_seeds(config, train_one)
-    with tuned_for_small_networks(config):
+    with tuned_for_small_networks(config, task):
         build = partial(ClassicTrainer, config, task, Overrides(advantages, policy_loss))
         return loop.train(f"classic train {config.algorithm}", config, build, callbacks)
 

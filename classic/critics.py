@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from classic.core.value import value_loss
+from classic.core.value import value_loss, value_slope
 from classic.envs.task import Task
 from classic.networks import MLP, flatten_weights, frozen_copy, join
 from classic.optimiser import Adam
@@ -52,7 +52,7 @@ class Critics(nn.Module):
         for critic in self._networks:
             *activations, values = critic.activations(inputs)
             losses.append(value_loss(values, targets))
-            gradients += critic.weight_gradients(activations, (values - targets).div_(len(values)))
+            gradients += critic.weight_gradients(activations, value_slope(values, targets).div_(len(values)))
         return {"loss": reduce(torch.add, losses), "grad_norm": self.optimiser.step(join(gradients), lr)}
 
     def move_targets(self, tau: float) -> None:

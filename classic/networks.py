@@ -29,8 +29,8 @@ class Layer(NamedTuple):
 class MLP(nn.Module):
     """With `output_gain`, weights start orthogonal, as on-policy methods like. Otherwise as in torch.
 
-    For speed it is one parameter and one autograd node, with the backward pass written out. For another
-    architecture, use any `nn.Module`: the optimiser and the losses do not mind.
+    For speed it is one parameter and one autograd node, with the backward pass written out. The algorithms
+    with replay call that pass themselves.
     """
 
     def __init__(

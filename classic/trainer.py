@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -127,11 +128,10 @@ class ClassicTrainer(Trainer):
 
 
 @contextmanager
-def tuned_for_small_networks(config: Config) -> Iterator[None]:
+def tuned_for_small_networks(config: Config, task: Task) -> Iterator[None]:
     """Threads cost more than they give on small products, and Adam's fading moments go denormal and slow."""
     threads = torch.get_num_threads()
-    width, rows = max(config.hidden, default=0), getattr(config, "batch_size", math.inf)
-    torch.set_num_threads(config.threads or (threads if width >= 256 and rows * width**2 >= 2**23 else 1))
+    torch.set_num_threads(config.threads or (threads if _gains_from_threads(config, task) else 1))
     torch.set_flush_denormal(True)
     keep_freed_memory()
     try:
@@ -139,6 +139,13 @@ def tuned_for_small_networks(config: Config) -> Iterator[None]:
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
+
+
+def _gains_from_threads(config: Config, task: Task) -> bool:
+    if max(config.hidden, default=0) < 256:
+        return False
+    largest_weight = max(map(math.prod, pairwise([task.observations.size, *config.hidden, task.actions.size])))
+    return largest_weight * getattr(config, "batch_size", math.inf) >= 2**23
 
 
 def _check_fit(config: Config, task: Task) -> None:

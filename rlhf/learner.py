@@ -37,25 +37,27 @@ class Learner:
                 layer.sparse = not layer.scale_grad_by_freq
 
     def backward(self, loss: Tensor) -> None:
-        self.start_gradients()
+        self.gradients()  # for sparse and in-place additions to land in
         (loss * self.cluster.size if self.cluster.shards else loss).backward()  # FSDP takes the processes' mean
 
     def discard_gradients(self) -> None:
         """A process on its own frees them, which makes room for the next rollout."""
         self.optimizer.zero_grad(set_to_none=self.cluster.size == 1)
 
-    def start_gradients(self) -> None:
-        """Skipped work has a gradient of zero, so that Adam's moments move on as they would have."""
+    def gradients(self) -> list[Tensor]:
+        """Zeros where there are none yet, so that after skipped work Adam's moments move on as they would have."""
+        gradients = []
         for weight in self.weights.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
+            gradients.append(weight.grad)
+        return gradients
 
     def step(self, lr: float) -> float:
         """Update the weights, unless the gradient is not finite. Returns its norm before clipping."""
-        self.start_gradients()
         if self.cluster.size > 1 and not self.cluster.shards:
             self.cluster.add_up(self._flat_gradient)
-        total = nn.utils.get_total_norm([each.grad for each in self.weights.values() if each.grad is not None])
+        total = nn.utils.get_total_norm(self.gradients())
         norm = float(assembled(total))
         if self.guard.allows(norm):
             if norm > self.max_grad_norm:

@@ -9,7 +9,7 @@ from classic.algorithms.shared import epsilon_greedy
 from classic.batch import Batch
 from classic.config import DQNConfig
 from classic.core.returns import td_target
-from classic.core.value import value_loss
+from classic.core.value import value_loss, value_slope
 from classic.networks import MLP, flatten_weights, frozen_copy, join
 from classic.optimiser import Adam
 from classic.runtime.loop import times_passed
@@ -47,7 +47,7 @@ class DQN(Algorithm[DQNConfig]):
         *activations, outputs = self.online.activations(batch.observations)
         taken, targets = batch.actions.unsqueeze(1), targets.unsqueeze(1)
         values = outputs.gather(1, taken)
-        # The gradient of ½ (Q − target)² is Q − target for the action taken, and 0 for the others.
-        for_outputs = torch.zeros_like(outputs).scatter_(1, taken, (values - targets).div_(len(values)))
+        # Only the action that was taken has an error to pass back.
+        for_outputs = torch.zeros_like(outputs).scatter_(1, taken, value_slope(values, targets).div_(len(values)))
         norm = self.optimiser.step(join(self.online.weight_gradients(activations, for_outputs)), self.lr)
         return {"loss": value_loss(values, targets), "grad_norm": norm, "value": values}

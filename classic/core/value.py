@@ -12,6 +12,11 @@ def value_loss(values: Tensor, targets: Tensor) -> Tensor:
     return functional.huber_loss(values, targets.detach(), reduction="none", delta=math.inf)  # in one kernel
 
 
+def value_slope(values: Tensor, targets: Tensor) -> Tensor:
+    """∂ `value_loss` / ∂V. The algorithms with replay learn from this, without autograd, so change both together."""
+    return values - targets
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
     """`value_loss`, with nothing to gain from moving V further than `clip` from its old value."""
     clipped = values.clamp(old_values - clip, old_values + clip)

@@ -18,8 +18,6 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 )
 # Below these sizes, oneDNN's cost per call outweighs its speed.
 _FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
-# For so narrow a result, MKL is three to five times as fast with the operands laid out the other way round.
-_FEW_COLUMNS = range(2, 8)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,7 +48,7 @@ def matrix_products(largest_weight: int) -> tuple[Callable[..., Tensor], Callabl
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     if _suits_onednn(left, right, right.shape[1]):
         return linear(left, right.t())
-    if right.shape[1] in _FEW_COLUMNS and not left.is_contiguous():
+    if _has_few_columns(right) and not left.is_contiguous():
         return torch.mm(right.t(), left.t()).t()
     return torch.mm(left, right)
 
@@ -58,7 +56,12 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
 def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if _suits_onednn(left, right, right.shape[1]):
         return linear(left, right.t(), bias)
-    return torch.addmm(bias, left, right.t().contiguous().t() if right.shape[1] in _FEW_COLUMNS else right)
+    return torch.addmm(bias, left, right.t().contiguous().t() if _has_few_columns(right) else right)
+
+
+def _has_few_columns(right: Tensor) -> bool:
+    """For so narrow a result, MKL is three to five times as fast with the operands laid out the other way round."""
+    return 1 < right.shape[1] < 8 and right.is_cpu
 
 
 def addmm_relu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:

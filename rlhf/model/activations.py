@@ -1,4 +1,4 @@
-"""Keep fewer activations for the backward pass, in any architecture.
+"""Keep fewer activations for the backward pass, with no knowledge of the architecture.
 
 Half of what a transformer block keeps is one elementwise step from other things that it keeps: a norm's output, a
 gate's activation, the gated product. Those are dropped, and worked out again when they are needed. No matrix product
@@ -7,6 +7,7 @@ is repeated, and the gradients are the same bit for bit.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +29,14 @@ def _pack(tensor: Tensor) -> _Recipe:
         node = node.next_functions[0][0]
     if node and tensor._version == 0 and (recipe := _recipe(node)):  # not if it was changed in place
         return lambda: recipe().reshape(shape)
-    kept = tensor.detach()
-    return lambda: kept
+    return partial(_unchanged, tensor.detach(), tensor._version)
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Autograd's own check, which it skips under hooks."""
+    if tensor._version != version:
+        raise RuntimeError("A tensor that the backward pass needs has been modified by an inplace operation.")
+    return tensor
 
 
 def _recipe(node: Any) -> _Recipe | None:

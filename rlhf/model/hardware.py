@@ -47,6 +47,7 @@ def tokens_that_fit(networks: Sequence[Network]) -> int:
 def micro_batch_budget(networks: Sequence[Network], longest_prompt: int) -> int:
     """Tokens a micro-batch."""
     # Past these sizes products get no faster. But each micro-batch computes its prompt again, so a long one needs more.
+    # A second network's weights and moments leave a CPU less room for activations.
     enough = 16384 if networks[0].device.type == "cuda" else 512 // len(networks)
     return max(1, min(longest_prompt + max(enough, longest_prompt), tokens_that_fit(networks)))
 

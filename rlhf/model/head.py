@@ -79,9 +79,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, weight, bias, targets, normaliser = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        # Where a gradient is being piled up, add to it here, and spare a copy as large as the weight.
-        pile = weight.grad if ctx.needs_input_grad[1] and weight.is_leaf else None
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and pile is None else pile
+        in_place = ctx.needs_input_grad[1] and _is_accumulating(weight)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = grad[:, None] * (-head.scale / temperature)
         for words, logits, column, inside in _chunks(hidden, weight, bias, targets, head, ctx.kept):
@@ -91,11 +90,18 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(slope)
             grad_logits = grad_logits.to(weight.dtype)
             grad_hidden += linear(grad_logits, weight[words].T)
-            if grad_weight is not None:
-                grad_weight[words].add_(linear(hidden.T, grad_logits.T).T)
+            if in_place:  # which spares a tensor as large as the weight
+                weight.grad[words].add_(linear(hidden.T, grad_logits.T).T)
+            elif grad_weight is not None:
+                grad_weight[words] = linear(hidden.T, grad_logits.T).T
             if grad_bias is not None:
                 grad_bias[words] = grad_logits.sum(0)
-        return grad_hidden.to(hidden.dtype), grad_weight if pile is None else None, grad_bias, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+
+
+def _is_accumulating(weight: Tensor) -> bool:
+    """Whether this backward pass would end by adding to `weight.grad`, as `torch.autograd.grad` does not."""
+    return weight.is_leaf and weight.grad is not None and torch.autograd._is_checkpoint_valid()
 
 
 def kept_bytes(hidden: Tensor) -> int:

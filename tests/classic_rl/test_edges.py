@@ -1,6 +1,7 @@
 """Episode ends, action bounds, statistics and schedules: where RL code goes wrong in silence."""
 
 import functools
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -16,6 +17,7 @@ from classic.actors import SquashedActor
 from classic.algorithms.shared import epsilon_greedy, with_advantages
 from classic.algorithms.trpo import conjugate_gradient
 from classic.batch import Batch
+from classic.critics import Critics
 from classic.distributions import Categorical, Gaussian, squashed_gaussian
 from classic.envs.spaces import Actions, Observations
 from classic.envs.task import Task
@@ -24,6 +26,7 @@ from classic.evaluation import play
 from classic.networks import MLP, flat_gradient, frozen_copy
 from classic.normalisers import Normaliser
 from classic.optimiser import Adam
+from classic.trainer import tuned_for_small_networks
 from tests.classic_rl.support import Counter, train, trainer_for
 
 CPU = torch.device("cpu")
@@ -287,6 +290,29 @@ def test_the_squashed_actors_gradient_equals_autograds_even_where_the_spread_is_
     loss = (0.3 * logprobs - (slopes * unsquashed.tanh()).sum(1)).mean()
     assert_close(draw.logprobs[:40], logprobs.float(), atol=1e-4, rtol=1e-5)
     assert_close(actor.gradient(draw, slopes, 0.3), flat_gradient(loss, [actor.body.vector]))
+
+
+def test_twin_critics_give_the_lower_value_and_its_slope():
+    torch.manual_seed(0)
+    task = SimpleNamespace(observations=SimpleNamespace(size=4), actions=SimpleNamespace(size=3))
+    critics, observations = Critics(2, task, [16, 16], torch.device("cpu"), None), 10 * torch.randn(50, 4)
+    actions = torch.randn(50, 3, requires_grad=True)
+    lowest, which = torch.cat([each(torch.cat([observations, actions], 1)) for each in critics.trained], 1).min(1)
+    assert which.unique().tolist() == [0, 1]
+    expected = lowest, *torch.autograd.grad(lowest.sum(), actions)
+    assert_close(critics.values_and_slopes(observations, actions.detach()), expected)
+
+
+@pytest.mark.parametrize(("features", "batch_size", "threads"), [(4, 64, 1), (4, 128, 3), (5000, 64, 3)])
+def test_threads_are_used_where_some_layers_product_is_large(features, batch_size, threads, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    task = SimpleNamespace(observations=SimpleNamespace(size=features), actions=SimpleNamespace(size=2))
+    with tuned_for_small_networks(
+        classic.configure("dqn", "CartPole-v1", hidden=(256, 256), batch_size=batch_size), task
+    ):
+        assert chosen == [threads]
 
 
 def test_a_factory_that_hands_out_one_object_is_refused():

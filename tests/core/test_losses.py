@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from classic.core.kl import KLController, k1, k2, k3, kl_penalty
 from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
-from classic.core.value import clipped_value_loss, value_loss
+from classic.core.value import clipped_value_loss, value_loss, value_slope
 from classic.core.weights import loss_weights
 
 
@@ -42,6 +42,11 @@ def test_value_losses():
     assert value_loss(tensor(3.0), tensor(1.0)) == 2
     clipped = clipped_value_loss(tensor([1.0, -1]), torch.zeros(2), torch.ones(2), 0.2)
     assert clipped.tolist() == pytest.approx([0.32, 2])
+
+
+def test_the_value_slope_is_the_value_losses_derivative():
+    values, targets = torch.linspace(-50, 50, 201, requires_grad=True), torch.ones(201)
+    assert torch.equal(value_slope(values, targets), *torch.autograd.grad(value_loss(values, targets).sum(), values))
 
 
 class TestKLByEnumeration:

@@ -50,8 +50,8 @@ def watch_gradients(trainer):
     seen, step = [], trainer.learner.step
 
     def watched(lr):
-        trainer.learner.start_gradients()
-        seen.append({name: weight.grad.clone() for name, weight in trainer.learner.weights.items()})
+        learner = trainer.learner
+        seen.append({name: each.clone() for name, each in zip(learner.weights, learner.gradients(), strict=True)})
         return step(lr)
 
     trainer.learner.step = watched

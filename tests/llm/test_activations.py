@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.tiny import FAST_FAMILIES, tiny_model
 from rlhf.group import Continuation
 from rlhf.model.activations import fewer_activations
-from tests.llm.support import grpo_trainer, network_of
+from tests.llm.support import grpo_trainer, network_of, objects
 
 TEXTS = [Continuation([1, 20, 21], [4 + place % 90 for place in range(length)]) for length in (100, 7)]
 
@@ -23,7 +23,7 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not function.is_view:
+        if isinstance(result, torch.Tensor) and not result.is_sparse and not function._schema.returns[0].alias_info:
             self.sizes[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
         return result
 
@@ -68,6 +68,23 @@ def test_a_product_that_was_changed_behind_autograds_back_is_kept():
             product.clamp_(max=5)
         (product * weight).backward()
     assert weight.grad == 5
+
+
+def test_a_kept_tensor_that_is_changed_afterwards_is_an_error_as_usual():
+    with fewer_activations():
+        loss = torch.ones(1, requires_grad=True).exp().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_backward_pass_makes_nothing_as_large_as_the_embedding(monkeypatch):
+    monkeypatch.setattr("rlhf.model.head.chunk_width", lambda hidden: 100)
+    trainer = grpo_trainer(objects(tiny_model(vocab_size=5000)), lora_rank=0)
+    loss = trainer.network.logprobs(TEXTS[1:]).sum()
+    largest = max(each.nbytes for each in trainer.learner.gradients())
+    with Allocations() as allocations:
+        trainer.learner.backward(loss)
+    assert max(allocations.sizes.values()) < largest / 4
 
 
 def test_no_gradient_is_held_between_updates():

@@ -118,6 +118,17 @@ def test_the_head_gives_the_same_in_many_chunks_kept_or_not(kept, monkeypatch):
     assert_close(*(torch.autograd.grad(each @ weights, [hidden, *layer.parameters()]) for each in (actual, expected)))
 
 
+def test_the_head_adds_to_a_gradient_in_place_only_in_a_plain_backward_pass(monkeypatch):
+    monkeypatch.setattr(head, "chunk_width", lambda hidden: 7)
+    layer, hidden, targets = torch.nn.Linear(6, 30), torch.randn(3, 6), torch.tensor([0, 7, 29])
+    (expected,) = torch.autograd.grad(layer(hidden).log_softmax(-1)[range(3), targets].sum(), layer.weight)
+    layer.weight.grad = torch.ones(30, 6)
+    losses = [Head(layer, 1.0, None).logprobs(hidden, targets, 1.0).sum() for _ in range(2)]
+    assert_close(*torch.autograd.grad(losses[0], layer.weight), expected)
+    losses[1].backward()
+    assert_close(layer.weight.grad, 1 + expected)
+
+
 def test_logits_0_and_1_at_temperature_one_half():
     layer = torch.nn.Linear(1, 2, bias=False)
     layer.weight.data = torch.tensor([[0.0], [1.0]])

@@ -21,8 +21,7 @@ def poison(monkeypatch, updates):
 
     def poisoned(learner, lr):
         if next(count) in updates:
-            learner.start_gradients()
-            next(iter(learner.weights.values())).grad.fill_(torch.nan)
+            learner.gradients()[0].fill_(torch.nan)
         return step(learner, lr)
 
     monkeypatch.setattr(Learner, "step", poisoned)

@@ -40,7 +40,9 @@ def watched(words, out):
     seen, step = [], Learner.step
 
     def watched_step(learner, lr):
-        gradients = {name: assembled(weight.grad).clone() for name, weight in learner.weights.items()}
+        gradients = {
+            name: assembled(each).clone() for name, each in zip(learner.weights, learner.gradients(), strict=True)
+        }
         for gradient in () if learner.cluster.shards else gradients.values():
             learner.cluster.add_up(gradient)
         norm = step(learner, lr)
