@@ -1,6 +1,7 @@
 """The processes of a run and their devices, as Accelerate sets them up."""
 
 import atexit
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,7 +68,9 @@ class Cluster(Ranks):
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.device.type, (self.size,))
+        mesh = init_device_mesh(self.device.type, (self.size,))
+        atexit.register(_release, mesh)
+        return mesh
 
     def gather(self, value: T) -> list[T]:
         return gather_object([value])
@@ -101,3 +104,9 @@ class Cluster(Ranks):
 def _disconnect() -> None:
     if distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def _release(mesh: DeviceMesh) -> None:
+    """A mesh keeps gloo's threads alive, and one that wakes while Python is shutting down aborts the process."""
+    getattr(mesh, "_pg_registry", {}).clear()
+    gc.collect()  # sharded models hold the group too

@@ -1,5 +1,6 @@
 """Two real CPU processes against one, with whole models and with FSDP2."""
 
+import atexit
 import os
 import shutil
 import signal
@@ -164,6 +165,19 @@ def test_a_launch_that_only_seems_to_scale_is_an_error(flags, environment, told)
     child = Child(command, [*RLHF["sft"], *flags, "--out", "run"], **environment)
     assert child.wait() == 2
     assert told in child.output
+
+
+def run_to_the_exit(words):
+    atexit._clear()
+    command(words)
+    atexit._run_exitfuncs()
+    assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+@pytest.mark.parametrize("layout", ["--fsdp", "--no-fsdp"])
+def test_no_thread_of_gloos_is_left_to_abort_a_finished_run(layout):
+    succeed(ranks(run_to_the_exit, [*RLHF["ppo"], "--steps", 1, layout, "--out", "run"]))
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
