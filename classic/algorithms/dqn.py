@@ -41,9 +41,8 @@ class DQN(Algorithm[DQNConfig]):
 
     @torch.inference_mode()
     def update(self, batch: Batch) -> Figures:
-        targets = td_target(
-            batch.rewards, self.next_values(batch.next_observations), batch.terminated, self.config.gamma
-        )
+        next_values = self.next_values(batch.next_observations)
+        targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         *activations, outputs = self.online.activations(batch.observations)
         taken, targets = batch.actions.unsqueeze(1), targets.unsqueeze(1)
         values = outputs.gather(1, taken)

@@ -57,8 +57,10 @@ class ShardedNetwork(Network):
         if not all(isinstance(each, DTensor) for each in slices):
             raise UserError(f"FSDP did not shard {type(model).__name__}. Run without it.")
         _empty(network)
-        known = (network.dtype, network.packed, network.kv_bytes_per_token, network.attends_in_blocks)
-        return cls(model, *known, shards=mesh.size(), hollow=network, slices=slices)
+        alike = {
+            name: getattr(network, name) for name in ("dtype", "packed", "kv_bytes_per_token", "attends_in_blocks")
+        }
+        return cls(model, **alike, shards=mesh.size(), hollow=network, slices=slices)
 
     def trunk(self, **inputs: Any) -> Any:
         self.model.reshard()  # or a pass without gradients would leave the root's weights as they were then
