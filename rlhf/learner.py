@@ -44,20 +44,20 @@ class Learner:
         """A process on its own frees them, which makes room for the next rollout."""
         self.optimizer.zero_grad(set_to_none=self.cluster.size == 1)
 
-    def gradients(self) -> list[Tensor]:
+    def gradients(self) -> dict[str, Tensor]:
         """Zeros where there are none yet, so that after skipped work Adam's moments move on as they would have."""
-        gradients = []
-        for weight in self.weights.values():
+        gradients = {}
+        for name, weight in self.weights.items():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-            gradients.append(weight.grad)
+            gradients[name] = weight.grad
         return gradients
 
     def step(self, lr: float) -> float:
         """Update the weights, unless the gradient is not finite. Returns its norm before clipping."""
         if self.cluster.size > 1 and not self.cluster.shards:
             self.cluster.add_up(self._flat_gradient)
-        total = nn.utils.get_total_norm(self.gradients())
+        total = nn.utils.get_total_norm(self.gradients().values())
         norm = float(assembled(total))
         if self.guard.allows(norm):
             if norm > self.max_grad_norm:

@@ -98,6 +98,16 @@ def replayed_to_both(env, ours, theirs, monkeypatch, reward_scale=1):
     return batch
 
 
+def train_both(ours, theirs, batch, steps):
+    """With the same noise."""
+    torch.manual_seed(1)
+    theirs.train(gradient_steps=steps)
+    ours.generator.manual_seed(1)
+    for _ in range(steps):
+        ours.update(batch)
+        ours.updates += 1
+
+
 @pytest.mark.parametrize("width", [32, 256])
 def test_dqn(width, monkeypatch):
     ours = trainer_for("dqn", hidden=(width, width), **PLAIN | {"lr": 3e-4}).algorithm
@@ -126,12 +136,7 @@ def test_deterministic_actors(name, monkeypatch):
     copy_into(our_weights, their_weights)
     batch = replayed_to_both("Pendulum-v1", ours, theirs, monkeypatch)
 
-    torch.manual_seed(1)
-    theirs.train(gradient_steps=4)
-    ours.generator.manual_seed(1)
-    for _ in range(4):
-        ours.update(batch)
-        ours.updates += 1
+    train_both(ours, theirs, batch, steps=4)
     # Their critics' loss lacks our ½, which Adam's ε keeps from cancelling exactly.
     assert_close(our_weights, their_weights, atol=5e-5, rtol=0)
     assert ours.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.actor.optimizer), rel=1e-3)
@@ -163,11 +168,7 @@ def test_sac(monkeypatch):
     copy_into(our_weights, their_weights())
     batch = replayed_to_both("Pendulum-v1", ours, theirs, monkeypatch)
 
-    torch.manual_seed(1)
-    theirs.train(gradient_steps=3)
-    ours.generator.manual_seed(1)
-    for _ in range(3):
-        ours.update(batch)
+    train_both(ours, theirs, batch, steps=3)
     assert_close(our_weights, their_weights(), atol=2e-5, rtol=0)
     assert ours.optimiser.mean.norm().item() == pytest.approx(momentum(theirs.actor.optimizer), rel=1e-3)
     assert ours.alpha_optimiser.mean.norm().item() == pytest.approx(momentum(theirs.ent_coef_optimizer), rel=1e-3)

@@ -50,8 +50,7 @@ def watch_gradients(trainer):
     seen, step = [], trainer.learner.step
 
     def watched(lr):
-        learner = trainer.learner
-        seen.append({name: each.clone() for name, each in zip(learner.weights, learner.gradients(), strict=True)})
+        seen.append({name: each.clone() for name, each in trainer.learner.gradients().items()})
         return step(lr)
 
     trainer.learner.step = watched

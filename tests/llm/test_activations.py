@@ -81,7 +81,7 @@ def test_the_backward_pass_makes_nothing_as_large_as_the_embedding(monkeypatch):
     monkeypatch.setattr("rlhf.model.head.chunk_width", lambda hidden: 100)
     trainer = grpo_trainer(objects(tiny_model(vocab_size=5000)), lora_rank=0)
     loss = trainer.network.logprobs(TEXTS[1:]).sum()
-    largest = max(each.nbytes for each in trainer.learner.gradients())
+    largest = max(each.nbytes for each in trainer.learner.gradients().values())
     with Allocations() as allocations:
         trainer.learner.backward(loss)
     assert max(allocations.sizes.values()) < largest / 4

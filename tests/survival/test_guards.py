@@ -21,7 +21,7 @@ def poison(monkeypatch, updates):
 
     def poisoned(learner, lr):
         if next(count) in updates:
-            learner.gradients()[0].fill_(torch.nan)
+            next(iter(learner.gradients().values())).fill_(torch.nan)
         return step(learner, lr)
 
     monkeypatch.setattr(Learner, "step", poisoned)

@@ -41,9 +41,7 @@ def watched(words, out):
     seen, step = [], Learner.step
 
     def watched_step(learner, lr):
-        gradients = {
-            name: assembled(each).clone() for name, each in zip(learner.weights, learner.gradients(), strict=True)
-        }
+        gradients = {name: assembled(each).clone() for name, each in learner.gradients().items()}
         for gradient in () if learner.cluster.shards else gradients.values():
             learner.cluster.add_up(gradient)
         norm = step(learner, lr)
