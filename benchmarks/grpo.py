@@ -3,13 +3,13 @@
 import tempfile
 import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import rlhf
-from benchmarks.harness import Options, Row
-from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds, problems
+from benchmarks.harness import Options, Row, Sweep
+from benchmarks.trl_peer import our_settings, our_steps, peer_dtype, peer_settings, peer_step_seconds, problems
 from rlhf.rewards.gsm8k import final_answer
 
 
@@ -24,7 +24,8 @@ class Workload:
     """How many worked problems come before each prompt, in turn."""
     sparse: bool = False
     model: str | None = None
-    peer_micro_batch: int = 1
+    first_micro_batch: int = 2
+    """Where the sweep of the peer's micro-batch starts."""
 
     def rows(self, options: Options) -> list[dict[str, Any]]:
         """Exactly one step's worth, so that both sides see the same prompts however they shuffle."""
@@ -77,8 +78,8 @@ def peer(workload: Workload, options: Options) -> float:
     lora = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear") if workload.lora_rank else None
     with tempfile.TemporaryDirectory() as out:
         config = trl.GRPOConfig(
-            **peer_settings(options, out, workload.peer_micro_batch, workload.prompts * workload.group_size),
-            model_init_kwargs={"dtype": "float32"},
+            **peer_settings(options, out, workload.prompts * workload.group_size),
+            model_init_kwargs={"dtype": peer_dtype(options)},
             num_generations=workload.group_size,
             max_completion_length=workload.new_tokens,
             beta=workload.kl_coef,
@@ -86,7 +87,7 @@ def peer(workload: Workload, options: Options) -> float:
         data = datasets.Dataset.from_list(workload.rows(options))
         trainer = trl.GRPOTrainer(model, reward, config, data, processing_class=tokenizer, peft_config=lora)
         seconds = peer_step_seconds(trainer)
-    return sum(tokens[1:]) / sum(seconds)
+    return sum(tokens[-len(seconds) :]) / sum(seconds)
 
 
 def generation(options: Options, *, stock: bool) -> float:
@@ -101,7 +102,7 @@ def generation(options: Options, *, stock: bool) -> float:
 
     workload, tokenizer = Workload(), AutoTokenizer.from_pretrained(options.model, padding_side="left")
     chats, stop = [row["prompt"] for row in workload.rows(options)], tokenizer.eos_token_id
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=peer_dtype(options) if stock else "auto")
     if stock:
         model.to("cuda" if torch.cuda.is_available() else "cpu")
         batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -130,16 +131,35 @@ _SHORT = partial(Workload, new_tokens=16, lora_rank=16)
 WORKLOADS = {
     "grpo-dense": Workload(),
     "grpo-sparse": Workload(sparse=True, kl_coef=0),
-    "grpo-few-shot": Workload(prompts=2, new_tokens=48, kl_coef=0, lora_rank=16, shots=(5,)),
+    "grpo-few-shot": Workload(prompts=2, new_tokens=48, kl_coef=0, lora_rank=16, shots=(5,), first_micro_batch=1),
     # Shapes that nothing was tuned for.
-    "wide-distilgpt2": _SHORT(model="distilbert/distilgpt2", new_tokens=48, peer_micro_batch=8),
-    "wide-360m": _SHORT(model="HuggingFaceTB/SmolLM2-360M-Instruct", prompts=2, group_size=4, peer_micro_batch=4),
-    "wide-long-prompt": _SHORT(prompts=1, group_size=2, shots=(10,)),
-    "wide-uneven": _SHORT(group_size=2, shots=(0, 0, 0, 4)),
-    "wide-group-of-32": _SHORT(prompts=1, group_size=32, peer_micro_batch=8),
+    "wide-distilgpt2": _SHORT(model="distilbert/distilgpt2", new_tokens=48, first_micro_batch=8),
+    "wide-360m": _SHORT(model="HuggingFaceTB/SmolLM2-360M-Instruct", prompts=2, group_size=4, first_micro_batch=4),
+    "wide-long-prompt": _SHORT(prompts=1, group_size=2, shots=(10,), first_micro_batch=1),
+    "wide-uneven": _SHORT(group_size=2, shots=(0, 0, 0, 4), first_micro_batch=1),
+    "wide-group-of-32": _SHORT(prompts=1, group_size=32, first_micro_batch=8),
     "wide-200-prompts": _SHORT(
-        model="distilbert/distilgpt2", prompts=200, group_size=2, new_tokens=4, peer_micro_batch=8
+        model="distilbert/distilgpt2", prompts=200, group_size=2, new_tokens=4, first_micro_batch=8
     ),
 }
-ROWS = {name: Row("tokens/s", "TRL", partial(ours, each), partial(peer, each)) for name, each in WORKLOADS.items()}
-ROWS["generation"] = Row("tokens/s", "generate", partial(generation, stock=False), partial(generation, stock=True))
+
+
+def _row(workload: Workload) -> Row:
+    # A sweep runs on one prompt of each length, or on as many as make up a few micro-batches.
+    completions = max(4 * workload.first_micro_batch, workload.group_size * len(workload.shots))
+    part = replace(workload, prompts=min(workload.prompts, completions // workload.group_size))
+    sizes = tuple(size for size in (1, 2, 4, 8, 16, 32) if part.prompts * part.group_size % size == 0)
+    sweep = Sweep(partial(peer, part), sizes, workload.first_micro_batch)
+    return Row("tokens/s", "TRL", partial(ours, workload), partial(peer, workload), sweep=sweep)
+
+
+ROWS = {name: _row(workload) for name, workload in WORKLOADS.items()}
+_GENERATE = partial(generation, stock=True)
+# `generate` has no micro-batch: it takes all 32 rows at once.
+ROWS["generation"] = Row(
+    "tokens/s",
+    "generate",
+    partial(generation, stock=False),
+    _GENERATE,
+    sweep=Sweep(_GENERATE, (32,), 32, ("bfloat16", "float32")),
+)

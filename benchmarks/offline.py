@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 import rlhf
-from benchmarks.harness import Options, Row
-from benchmarks.trl_peer import our_settings, our_steps, peer_settings, peer_step_seconds, problems
+from benchmarks.harness import Options, Row, Sweep
+from benchmarks.trl_peer import our_settings, our_steps, peer_dtype, peer_settings, peer_step_seconds, problems
 from rlhf.data.order import shuffled_rows
 
 BATCH = 8
@@ -43,8 +43,8 @@ def peer(command: str, options: Options) -> float:
     only_replies = {"assistant_only_loss": True} if command == "sft" else {}
     with tempfile.TemporaryDirectory() as out:
         config = getattr(trl, f"{name}Config")(
-            **peer_settings(options, out, 1, BATCH),
-            model_init_kwargs={"dtype": "float32"},
+            **peer_settings(options, out, BATCH),
+            model_init_kwargs={"dtype": peer_dtype(options)},
             train_sampling_strategy="sequential",
             **only_replies,
         )
@@ -54,4 +54,9 @@ def peer(command: str, options: Options) -> float:
     return BATCH * len(seconds) / sum(seconds)
 
 
-ROWS = {name: Row("rows/s", "TRL", partial(ours, name), partial(peer, name)) for name in ("reward", "dpo", "sft")}
+def _row(command: str) -> Row:
+    trl = partial(peer, command)
+    return Row("rows/s", "TRL", partial(ours, command), trl, sweep=Sweep(trl, (1, 2, 4, 8), 1))
+
+
+ROWS = {command: _row(command) for command in ("reward", "dpo", "sft")}

@@ -14,11 +14,11 @@ def problems(options: Options, count: int) -> list[dict[str, Any]]:
     return list(islice(rlhf.read_data(rlhf.DataConfig(data=options.gsm8k)), count))
 
 
-def peer_settings(options: Options, out: str, micro_batch: int, batch: int) -> dict[str, Any]:
+def peer_settings(options: Options, out: str, batch: int) -> dict[str, Any]:
     """No activation checkpointing, nothing saved and nothing reported."""
     import torch
 
-    micro_batch = options.peer_micro_batch or micro_batch
+    micro_batch = options.peer_micro_batch or 1
     return {
         "output_dir": out,
         "max_steps": options.steps,
@@ -26,12 +26,17 @@ def peer_settings(options: Options, out: str, micro_batch: int, batch: int) -> d
         "gradient_accumulation_steps": batch // micro_batch,
         "learning_rate": 1e-6,
         "use_cpu": not torch.cuda.is_available(),
-        "bf16": options.dtype == "bfloat16",
+        "bf16": options.peer_precision == "mixed",
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
+
+
+def peer_dtype(options: Options) -> str:
+    """What the peer's weights are stored in."""
+    return "bfloat16" if options.peer_precision == "bfloat16" else "float32"
 
 
 def our_settings(options: Options, out: str) -> dict[str, Any]:
@@ -40,20 +45,26 @@ def our_settings(options: Options, out: str) -> dict[str, Any]:
 
 
 def peer_step_seconds(trainer: Any) -> list[float]:
-    """Train, and time each step after the first, from the end of the one before."""
+    """Train, and time each step from the end of the one before, leaving out the first of several."""
     from transformers import TrainerCallback
 
     ends: list[float] = []
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.perf_counter())
 
     trainer.add_callback(Clock())
     trainer.train()
-    return [end - start for start, end in pairwise(ends)]
+    return after_warm_up([end - start for start, end in pairwise(ends)])
 
 
 def our_steps(run: Path) -> list[dict[str, Any]]:
-    """The log of each step after the first."""
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()[1:]]
+    return after_warm_up([json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()])
+
+
+def after_warm_up(steps: list[Any]) -> list[Any]:
+    return steps[1:] or steps
