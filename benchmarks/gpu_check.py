@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import tyro
 from torch import Tensor
@@ -22,13 +21,15 @@ from transformers import PreTrainedModel
 
 import rlhf
 from benchmarks.tiny import FAST_FAMILIES, STOP, tiny_model, tiny_tokenizer
+from recipes.grpo_gsm8k import GPU as RECIPE
+from rlhf.algorithms.grpo import GRPO
+from rlhf.cluster import Cluster
 from rlhf.group import Continuation
-from rlhf.model.batching import micro_batches
-from rlhf.model.hardware import choose_dtype, micro_batch_budget
-from rlhf.model.network import Network
+from rlhf.model import flex
 from rlhf.model.training import prepare
 from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request
+from rlhf.rollout.store import bytes_per_token
 
 QWEN_05B: dict[str, Any] = {
     "vocab_size": 151936,
@@ -43,7 +44,9 @@ QWEN_05B: dict[str, Any] = {
     "initializer_range": 0.02,
 }
 # The largest mean error in a log-prob, and the largest relative error in the gradient.
-TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (0.05, 0.15)}
+TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (0.05, 0.15), torch.float16: (0.01, 0.03)}
+# Compiling FlexAttention takes most of the time, so only one family does: the one with a window and a soft cap.
+COMPILED_FAMILY = "gemma2"
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,11 @@ def stock_logprobs(model: PreTrainedModel, continuations: list[Continuation], te
 
 def check_parity(family: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The engine's log-probs, and the pack's with their gradient, against stock transformers in fp32."""
-    torch.compiler.reset()
     heads_of_16 = {"hidden_size": 64} | ({"head_dim": 16} if "head_dim" in FAST_FAMILIES[family] else {})
     stock = tiny_model(family, initializer_range=0.07, **heads_of_16).to(device)  # FlexAttention takes none smaller
-    network = prepare(copy.deepcopy(stock), device, dtype)
+    compiles = family == COMPILED_FAMILY and dtype != torch.float32
+    training = rlhf.SFTConfig(lora_rank=0) if compiles else None
+    network = prepare(copy.deepcopy(stock), device, dtype, trained_by=training)
     requests = [Request([1, 5, 6, *range(7, 7 + length)], 12, (length,)) for length in (2, 9, 4)]
     groups = generate(network, requests, 3, 1.0, {STOP}, max_rows=4)
     pairs = [(request, each) for request, group in zip(requests, groups, strict=True) for each in group]
@@ -82,8 +86,8 @@ def check_parity(family: str, device: torch.device, dtype: torch.dtype) -> dict[
     gap = max((each - expected).abs().mean().item() for each in (packed, sampler))
     gradient_gap = ((gradient - expected_gradient).norm() / expected_gradient.norm()).item()
     most_gap, most_gradient_gap = TOLERANCES[dtype]
-    passed = network.packed and gap < most_gap and gradient_gap < most_gradient_gap
-    passed &= network.attends_in_blocks or device.type != "cuda"
+    passed = network.packed and network.dtype == dtype and gap < most_gap and gradient_gap < most_gradient_gap
+    passed &= network.attends_in_blocks == (compiles and flex.is_available(device))
     return {"passed": passed, "logprob_gap": gap, "gradient_gap": gradient_gap, "cuda_graphs": network.can_replay}
 
 
@@ -101,58 +105,73 @@ def check_learning() -> dict[str, Any]:
     return {"passed": before < 0.3 and after > 0.7, "before": before, "after": after}
 
 
-def measure_speed(device: torch.device, dtype: torch.dtype, small: bool) -> dict[str, Any]:
-    """Time a rollout and an update, beside `generate` and the device's own matrix throughput."""
-    prompts, group_size, prompt_length, most_new, side = (2, 2, 8, 8, 64) if small else (64, 8, 100, 512, 8192)
-    stock = tiny_model("qwen2", **({} if small else QWEN_05B))
-    network = prepare(copy.deepcopy(stock), device, dtype)
-    random = np.random.default_rng(0)
-    requests = [
-        Request(random.integers(4, 90, prompt_length).tolist(), int(random.integers(2, most_new + 1)), (index,))
-        for index in range(prompts)
-    ]
-    generate(network, requests, group_size, 1.0, ())  # a warm-up, which compiles
-    groups, rollout_seconds = _timed(device, lambda: generate(network, requests, group_size, 1.0, ()))
-    continuations = [
-        Continuation(request.prompt, each.tokens)
-        for request, group in zip(requests, groups, strict=True)
-        for each in group
-    ]
-    _backward(network, continuations)
-    _, update_seconds = _timed(device, lambda: _backward(network, continuations))
+def measure_speed(small: bool) -> dict[str, Any]:
+    """Time a step of the recipe on a random model of its shape, beside `generate` and the device's own limits."""
+    names = ("lora_rank", "lr", "prompts_per_step", "group_size", "max_new_tokens", "kl_coef")
+    shrunk: dict[str, Any] = {"prompts_per_step": 2, "max_new_tokens": 8} if small else {}
+    config = rlhf.GRPOConfig(**{name: RECIPE[name] for name in names} | shrunk, eval_limit=0)
+    cluster = Cluster(config)
+    device, dtype = cluster.device, cluster.dtype
+    stock = tiny_model("qwen2", **({} if small else QWEN_05B)).to(torch.bfloat16)
+    # With this many stop tokens, a random model's replies end after half the limit on average.
+    stock.generation_config.eos_token_id = list(range(2 * stock.config.vocab_size // config.max_new_tokens))
+    data = [{"prompt": f"{number} " + "word " * 19} for number in range(2 * config.prompts_per_step)]
+    trainer = GRPO(config, cluster, {"model": stock, "tokenizer": tiny_tokenizer(), "data": data, "reward": _varying})
+    network = trainer.network
+
+    first_kl = trainer.advance().figures["kl"]  # This step is the warm-up, which compiles and records.
+    groups, rollout_seconds = _timed(device, trainer.rollout)
+    metrics, update_seconds = _timed(device, lambda: trainer.update(groups))
     peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None
+    trainer.collector.engine.stop_keeping()
 
-    stock.set_attn_implementation("sdpa")
-    batch = torch.tensor([each.prompt for each in continuations], device=device)
-    longest = max(request.max_new_tokens for request in requests)
-    options = {"do_sample": True, "top_k": 0, "min_new_tokens": longest, "max_new_tokens": longest}
-    stock.to(device, dtype)
-    _, stock_seconds = _timed(device, lambda: stock.generate(batch, attention_mask=torch.ones_like(batch), **options))
-
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    product_seconds = min(_timed(device, lambda: matrix @ matrix)[1] for _ in range(5))
-    tokens = sum(len(each.tokens) for each in continuations)
-    bytes_a_second = 2 * matrix.nbytes / min(_timed(device, matrix.clone)[1] for _ in range(5))
-    # Every step reads the weights, each running group's prompt, and each running row's own keys and values.
-    tokens_read = sum(each.max_new_tokens * (prompt_length + group_size * each.max_new_tokens / 2) for each in requests)
-    bytes_read = longest * network.model.num_parameters() * dtype.itemsize + tokens_read * network.kv_bytes_per_token
-    update_flops = 6 * network.model.num_parameters() * (tokens + prompts * prompt_length)
+    lengths = [[len(sample.reply.tokens) for sample in group] for group in groups]
+    prompt = groups[0][0].continuation.prompt
+    tokens, longest, weights = sum(map(sum, lengths)), max(map(max, lengths)), stock.num_parameters()
+    # Every decode step reads the weights, each running group's prompt, and each running row's own keys and values.
+    tokens_read = sum(max(group) * len(prompt) + sum(length**2 / 2 for length in group) for group in lengths)
+    token_bytes = bytes_per_token(network.attention_shapes, dtype, device)
+    bytes_read = longest * weights * dtype.itemsize + tokens_read * token_bytes
+    # The reference's pass, the policy's, and a backward pass that needs no gradient for the frozen weights.
+    update_flops = 6 * weights * (tokens + len(groups) * len(prompt))
+    flops_per_second, bytes_per_second = _device_limits(device, dtype, 64 if small else 8192)
+    generate_seconds = _time_generate(stock.to(device, dtype), [prompt] * sum(map(len, groups)), longest)
+    passed = network.packed and network.attends_in_blocks == flex.is_available(device)
+    passed &= bool(network.can_replay) == (device.type == "cuda") and first_kl < 1e-6
     return {
-        "passed": network.packed and (device.type != "cuda" or bool(network.can_replay and network.attends_in_blocks)),
+        "passed": passed,
         "cuda_graphs": network.can_replay,
         "flex_attention": network.attends_in_blocks,
-        "rollout_against_bandwidth_floor": rollout_seconds / (bytes_read / bytes_a_second),
+        "first_kl": first_kl,
+        "sampler_gap": metrics["sampler_gap"],
+        "step_seconds": rollout_seconds + update_seconds,
+        "rollout_against_bandwidth_floor": rollout_seconds / (bytes_read / bytes_per_second),
         "rollout_tokens_per_second": tokens / rollout_seconds,
-        "rollout_against_generate": stock_seconds / rollout_seconds,
+        "rollout_against_generate": generate_seconds / rollout_seconds,
         "update_tokens_per_second": tokens / update_seconds,
-        "update_share_of_matrix_throughput": (update_flops / update_seconds) / (2 * side**3 / product_seconds),
+        "update_share_of_matrix_throughput": update_flops / update_seconds / flops_per_second,
         "peak_gb": peak,
     }
 
 
-def _backward(network: Network, continuations: list[Continuation]) -> None:
-    for batch in micro_batches([[each] for each in continuations], micro_batch_budget([network], 0), packed=True):
-        network.logprobs(continuations[batch]).mean().backward()
+def _varying(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(tokens) % 100 / 100 for tokens in completion_ids]
+
+
+def _device_limits(device: torch.device, dtype: torch.dtype, side: int) -> tuple[float, float]:
+    """Its FLOPs and its bytes per second, as measured."""
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    matmul, copying = (
+        min(_timed(device, work)[1] for _ in range(5)) for work in (lambda: matrix @ matrix, matrix.clone)
+    )
+    return 2 * side**3 / matmul, 2 * matrix.nbytes / copying
+
+
+def _time_generate(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> float:
+    model.set_attn_implementation("sdpa")
+    batch = torch.tensor(prompts, device=model.device)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": new_tokens, "eos_token_id": None}
+    return _timed(model.device, lambda: model.generate(batch, attention_mask=torch.ones_like(batch), **options))[1]
 
 
 def _timed(device: torch.device, work: Callable[[], Any]) -> tuple[Any, float]:
@@ -169,18 +188,21 @@ def run(options: Options) -> int:
     if not torch.cuda.is_available() and not options.small:
         print("There is no CUDA device here. `make gpu-check ARGS=--small` runs on a CPU.", file=sys.stderr)
         return 2
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cluster = Cluster(rlhf.ScoreConfig())
+    device = cluster.device
+    # The precision that runs get here, which is fp16 on a T4. A CPU tries them all.
+    dtypes = dict.fromkeys([torch.float32, cluster.dtype]) if device.type == "cuda" else TOLERANCES
     checks: dict[str, Callable[[], dict[str, Any]]] = {
         f"parity {family} {dtype}": partial(check_parity, family, device, dtype)
         for family in (("llama", "gemma2") if options.small else FAST_FAMILIES)
-        for dtype in TOLERANCES
+        for dtype in dtypes
     }
     checks["learning"] = check_learning
-    checks["speed"] = partial(measure_speed, device, choose_dtype("auto", device), options.small)
+    checks["speed"] = partial(measure_speed, options.small)
     failed = False
     for name, check in checks.items():
-        result = check()
-        print(json.dumps({"check": name, **result}), flush=True)
+        result, seconds = _timed(device, check)
+        print(json.dumps({"check": name, **result, "seconds": round(seconds, 1)}), flush=True)
         failed |= not result["passed"]
     return int(failed)
 

@@ -6,11 +6,8 @@ accelerate launch recipes/grpo_gsm8k.py [--model M] [--data D] [--steps N] ...
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import rlhf
 
-WORD_PROBLEMS = rlhf.bundled_data("word_problems")
 ASK_FOR_MARK = 'Think step by step, and give the final answer after "####".'
 
 # LoRA rank, batch, learning rate and steps are those of verl's published run, which reached 54.3%.
@@ -31,7 +28,6 @@ GPU: dict[str, Any] = {
 # A 135M model gets next to nothing right on GSM8K, which leaves it nothing to learn from.
 CPU: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data": WORD_PROBLEMS,
     "reward": ["gsm8k", "finished=0.1"],
     "lora_rank": 8,
     "lr": 4e-4,
@@ -53,9 +49,12 @@ CPU_OTHER_DATA: dict[str, Any] = CPU | {
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
-    config = rlhf.parse_flags(rlhf.GRPOConfig, **(GPU if on_gpu else CPU))
-    bundled = Path(config.data).resolve() == Path(WORD_PROBLEMS).resolve()
+    word_problems = rlhf.bundled_data("word_problems")
+    config = rlhf.parse_flags(rlhf.GRPOConfig, data=word_problems, **CPU)
+    on_gpu = rlhf.device_of(config) != "cpu"
+    if on_gpu:
+        config = rlhf.parse_flags(rlhf.GRPOConfig, **GPU)
+    bundled = Path(config.data).resolve() == Path(word_problems).resolve()
     if not on_gpu and not bundled:
         config = rlhf.parse_flags(rlhf.GRPOConfig, **CPU_OTHER_DATA)
     problems = "the bundled easy word problems (not GSM8K)" if bundled else config.data

@@ -5,7 +5,7 @@ from classic.runtime.config import ReportConfig
 from classic.runtime.errors import StopTraining, UserError
 from classic.runtime.report import write_report as report
 from classic.runtime.terminal import say
-from rlhf.api import bundled_data, chat, dpo, evaluate, grpo, ppo, read_data, reward, score, sft
+from rlhf.api import bundled_data, chat, device_of, dpo, evaluate, grpo, ppo, read_data, reward, score, sft
 from rlhf.config import (
     ChatConfig,
     DataConfig,
@@ -33,6 +33,7 @@ __all__ = [
     "UserError",
     "bundled_data",
     "chat",
+    "device_of",
     "dpo",
     "evaluate",
     "friendly_errors",

@@ -21,6 +21,7 @@ from rlhf.config import (
     DPOConfig,
     EvalConfig,
     GRPOConfig,
+    ModelConfig,
     OnlineConfig,
     PPOConfig,
     RewardConfig,
@@ -140,6 +141,13 @@ def _given(function: str, inputs: Mapping[str, Any], accepted: Iterable[str]) ->
     if unknown := inputs.keys() - set(accepted):
         raise TypeError(f"rlhf.{function}() takes no `{min(unknown)}=`. Settings go in its config.")
     return {name: str(each) if isinstance(each, Path) else each for name, each in inputs.items() if each is not None}
+
+
+def device_of(config: ModelConfig) -> str:
+    """The type of device that these settings run on, such as "cuda" or "cpu"."""
+    from rlhf.devices import choose_device
+
+    return choose_device(config)
 
 
 def bundled_data(name: Literal["word_problems", "reviews"]) -> str:

@@ -20,7 +20,7 @@ from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.ranks import Ranks
 from rlhf.config import ModelConfig
-from rlhf.model.hardware import choose_dtype
+from rlhf.devices import choose_device, choose_dtype
 
 T = TypeVar("T")
 
@@ -32,20 +32,20 @@ class Cluster(Ranks):
     def __init__(self, config: ModelConfig) -> None:
         if any(parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("DEEPSPEED", "MEGATRON_LM")):
             raise UserError("DeepSpeed and Megatron are not supported. To shard the model, add --fsdp.")
+        device = choose_device(config)
         # Told nothing, Accelerate would leave processes on a machine without a GPU unconnected.
-        on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-        state = PartialState(cpu=on_cpu, timeout=_LONGEST_WAIT)
+        state = PartialState(cpu=device == "cpu", timeout=_LONGEST_WAIT)
         self.rank, self.size = state.process_index, state.num_processes
-        self.device: torch.device = state.device
+        # Accelerate keeps the device of the first call in a process, and a later one may ask for another.
+        self.device: torch.device = state.device if state.device.type == device else torch.device(device)
+        self.dtype = choose_dtype(config, self.device)
         launched_in = os.environ.get("ACCELERATE_MIXED_PRECISION")  # set by `accelerate launch` alone
-        in_bf16 = config.dtype == "auto" and launched_in == "bf16"
-        self.dtype = choose_dtype("bfloat16" if in_bf16 else config.dtype, self.device)
         self.shards = getattr(config, "fsdp", False) or parse_flag_from_env("ACCELERATE_USE_FSDP")
 
         if int(os.environ.get("WORLD_SIZE", self.size)) != self.size:
             raise UserError(
                 f"{os.environ['WORLD_SIZE']} processes were started, but they are not connected. "
-                "Start them with torchrun, and to use CPUs beside a GPU, set ACCELERATE_USE_CPU=true."
+                "Start them with torchrun, and to use CPUs beside a GPU, add --device cpu."
             )
         if launched_in and "MASTER_ADDR" in os.environ and "WORLD_SIZE" not in os.environ and self.size == 1:
             raise UserError(
@@ -54,6 +54,9 @@ class Cluster(Ranks):
             )
         if self.device.type == "cpu":
             keep_freed_memory()
+        elif native := getattr(torch.backends, "python_native", None):
+            # From 2.13, torch sends some plain matmuls to Triton, which fails without gcc and Python's headers.
+            native.triton.enabled = False
         if threads := config.threads or (launched_in and self._threads_withheld()):
             torch.set_num_threads(threads)
 

@@ -39,14 +39,16 @@ class ModelConfig(Settings):
     """A Hub id, a model folder, an adapter folder or a run folder. `score` takes only its tokenizer."""
     raw_text: bool = False
     """Give the model plain text, without its chat template."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What to compute in. auto is bfloat16 on GPUs that have it, and float32 elsewhere."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """Where to run. auto is a CUDA GPU if there is one, and otherwise the CPU."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of matmuls. auto is bfloat16 where that is fast, float16 on older GPUs, and else float32."""
     threads: Count = 0
     """CPU threads for each process. 0 shares out the cores."""
     template_kwargs: str = "{}"
     """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
     micro_batch_tokens: Count = 0
-    """Tokens a forward pass. 0 chooses by memory. It never changes the result."""
+    """Tokens a forward pass. 0 chooses by memory. It changes the result only by rounding."""
     trust_remote_code: bool = False
     """Let models and reward models run the Python code that comes with them."""
 

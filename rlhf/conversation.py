@@ -19,7 +19,7 @@ from rlhf.model.chat import Codec
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
 from rlhf.model.policy import load_writer, stop_tokens
-from rlhf.rollout.engine import generate
+from rlhf.rollout.engine import Engine
 from rlhf.rollout.sampling import Completion, Request
 
 
@@ -34,6 +34,9 @@ class Speaker:
     history: list[Message] = field(default_factory=list)
     shown: str = ""
 
+    def __post_init__(self) -> None:
+        self.engine = Engine(self.network)
+
     def request(self, text: str, turn: int) -> Request:
         system = [{"role": "system", "content": self.config.system}] if self.config.system else []
         example = Example("This conversation", [*system, *self.history, {"role": "user", "content": text}])
@@ -46,7 +49,7 @@ class Speaker:
             redraw()
 
         stops = stop_tokens(self.network, self.codec.tokenizer)
-        watch(groups := generate(self.network, [request], 1, self.config.temperature, stops, watch=watch))
+        watch(groups := self.engine.generate([request], 1, self.config.temperature, stops, watch=watch))
         if self.codec.is_chat:  # any other model continues each line on its own
             self.history += [{"role": "user", "content": text}, {"role": "assistant", "content": self.shown}]
         if not groups[0][0].finished:
@@ -66,8 +69,7 @@ def load_speakers(config: ChatConfig, model: ModelSource, baseline: ModelSource)
         sources = {"before": trained.start, "after": trained}
     codecs, cluster = {name: Codec.of(config, each) for name, each in sources.items()}, Cluster(config)
     return [
-        Speaker(name, config, codecs[name], load_writer(each, codecs[name], cluster, cluster.dtype))
-        for name, each in sources.items()
+        Speaker(name, config, codecs[name], load_writer(each, codecs[name], cluster)) for name, each in sources.items()
     ]
 
 

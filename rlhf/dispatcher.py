@@ -38,6 +38,8 @@ class Dispatcher:
     """All that a micro-batch goes through, one after the other."""
     learner: Learner
     batcher: MicroBatcher
+    free_memory: Callable[[], bool] = bool
+    """Frees what is only kept for speed, and returns whether there was any."""
 
     def run(self, units: Sequence[Unit], *works: Work) -> Measures:
         """All the units' measures, joined in order, on every process's CPU. The loss's gradient goes to the learner.
@@ -61,7 +63,10 @@ class Dispatcher:
 
         if self.cluster.shards:
             passes = max(self.cluster.gather(len(self.batcher.split(units[share], self.networks))))
-        mine = within_memory(attempt, self._economise, _ADVICE_IF_SHARDED if self.cluster.shards else _ADVICE)
+        advice = _ADVICE_IF_SHARDED if self.cluster.shards else _ADVICE
+        mine = within_memory(attempt, self._economise, advice)
+        while torch.is_grad_enabled() and not self.learner.unscale():
+            mine = within_memory(attempt, self._economise, advice)
         joined = {name: torch.cat([each[name] for each in mine]).cpu().numpy() for name in (mine[0] if mine else ())}
         shares = [each for each in self.cluster.gather(joined) if each]
         measures: Measures = defaultdict(lambda: torch.zeros(0))
@@ -83,6 +88,8 @@ class Dispatcher:
             return None
         if torch.is_grad_enabled():
             self.learner.discard_gradients()  # the failed pass may have added some of its own
+        if self.free_memory():
+            return "the sampler's memory freed after each rollout"
         if change := self.batcher.shrink():
             return change
         return "activation checkpointing" if torch.is_grad_enabled() and self._start_recomputing() else None

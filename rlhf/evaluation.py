@@ -9,6 +9,7 @@ from typing import Any, TextIO, TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from classic.core.kl import k3
@@ -24,6 +25,7 @@ from rlhf.config import EvalConfig
 from rlhf.data.intake import read_test_prompts
 from rlhf.data.sources import DataSource
 from rlhf.data.table import Table
+from rlhf.group import Continuation
 from rlhf.model.batching import MicroBatcher
 from rlhf.model.chat import Codec, check_prompts_fit
 from rlhf.model.loading import ModelSource, Pretrained
@@ -31,7 +33,7 @@ from rlhf.model.network import context_length
 from rlhf.model.policy import load_writer
 from rlhf.rewards.mix import RewardSources, mean, reward_and_judge
 from rlhf.rollout.assessment import DECIDING, TEXTS, compare_replies, figures_of
-from rlhf.rollout.collector import Collector, Sample, sampler_logprobs
+from rlhf.rollout.collector import Collector, Sample
 from rlhf.rollout.engine import most_rows
 
 KL_PROMPTS = 64
@@ -90,17 +92,22 @@ class Evaluation:
             start = self.model.pretrained.start
             if not self.config.sampling_temperature and (self.baseline or start):  # greedy replies say nothing of a KL
                 samples = self._collect(collector, range(min(KL_PROMPTS, len(self.table))), 1.0)
+            texts = [sample.continuation for sample in samples] if self.baseline or start else []
+            batches = MicroBatcher(self.config.micro_batch_tokens).split(
+                [[text] for text in texts], [collector.network]
+            )
+            own = [(texts[batch], self._logprobs(collector, texts[batch])) for batch in batches]
             del collector  # one model is in memory at a time
 
             result = self._figures(rows) | {"kl": None} | ({"caveat": self.caveat} if self.caveat else {})
             if start and not self.baseline:
                 try:
-                    result["kl"] = self._kl(samples, self._collector(self._contestant("start", start.source)))
+                    result["kl"] = self._kl(own, self._collector(self._contestant("start", start.source)))
                 except UserError as error:
                     say(f"There is no KL, for want of the model that the run started from. {error}")
             if self.baseline:
                 collector = self._collector(self.baseline)
-                result["kl"] = self._kl(samples, collector)
+                result["kl"] = self._kl(own, collector)
                 theirs, _ = self._answer(self.baseline, collector, file)
                 outcome = verdict(compare_replies(theirs, rows, self.prompts), self.caveat)
                 result |= {"baseline": self._figures(theirs), "verdict": outcome}
@@ -122,7 +129,7 @@ class Evaluation:
         return _Contestant(name, pretrained, codec)
 
     def _collector(self, contestant: _Contestant) -> Collector:
-        network = load_writer(contestant.pretrained, contestant.codec, self.cluster, self.cluster.dtype)
+        network = load_writer(contestant.pretrained, contestant.codec, self.cluster)
         return Collector(network, contestant.codec, self.rewards, self.judge, self.cluster, self.config.max_new_tokens)
 
     def _collect(self, collector: Collector, rows: range, temperature: float) -> list[Sample]:
@@ -160,18 +167,16 @@ class Evaluation:
         return figures | dict(_best_of_k(scores.reshape(-1, self.config.group_size)))
 
     @torch.no_grad()
-    def _kl(self, samples: Sequence[Sample], anchor: Collector) -> float | None:
-        """KL(model‖anchor) a token."""
-        network, texts = anchor.network, [sample.continuation for sample in samples]
+    def _logprobs(self, collector: Collector, texts: Sequence[Continuation]) -> Tensor:
+        return collector.network.logprobs(texts, self.config.sampling_temperature or 1.0).cpu()
+
+    def _kl(self, own: Sequence[tuple[list[Continuation], Tensor]], anchor: Collector) -> float | None:
+        """KL(model‖anchor) per token. The anchor reads the model's micro-batches, so that equal models round alike."""
         same_tokens = anchor.codec.tokenizer.get_vocab() == self.model.codec.tokenizer.get_vocab()
-        if not same_tokens or max(map(len, texts)) > network.context_length:
+        if not same_tokens or max(len(text) for texts, _ in own for text in texts) > anchor.network.context_length:
             say("There is no KL, as the two models do not read the same tokens.")
             return None
-        batches = MicroBatcher(self.config.micro_batch_tokens).split([[text] for text in texts], [network])
-        reference = torch.cat(
-            [network.logprobs(texts[each], self.config.sampling_temperature or 1.0) for each in batches]
-        )
-        return k3(sampler_logprobs(samples), reference.cpu()).mean().item()
+        return torch.cat([k3(logprobs, self._logprobs(anchor, texts)) for texts, logprobs in own]).mean().item()
 
 
 def _best_of_k(groups: np.ndarray) -> Iterator[tuple[str, float | None]]:

@@ -1,6 +1,7 @@
 """The optimiser, on one process or several, over whole weights or sharded ones."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from classic.runtime.guards import GradientGuard
 from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
+from rlhf.loss_scale import LossScale
+from rlhf.model.precision import drop_rounded_copies
 from rlhf.model.sharding import assembled, laid_out_like
 
 
@@ -26,6 +29,7 @@ class Learner:
         weights = list(self.weights.values())
         self.optimizer = torch.optim.AdamW(weights, eps=config.adam_eps, weight_decay=config.weight_decay, fused=True)
         self.guard = GradientGuard("Start again with a lower --lr.")
+        self.loss_scale = LossScale() if cluster.dtype == torch.float16 else None
         if cluster.size > 1 and not cluster.shards:  # one vector, for one all-reduce
             sizes = [weight.numel() for weight in weights]
             self._flat_gradient = weights[0].new_zeros(sum(sizes))
@@ -38,7 +42,25 @@ class Learner:
 
     def backward(self, loss: Tensor) -> None:
         self.gradients()  # for sparse and in-place additions to land in
-        (loss * self.cluster.size if self.cluster.shards else loss).backward()  # FSDP takes the processes' mean
+        factor = self.cluster.size if self.cluster.shards else 1  # FSDP takes the processes' mean.
+        (loss * (factor * self.loss_scale.factor if self.loss_scale else factor)).backward()
+
+    def unscale(self) -> bool:
+        """After an update's last backward pass. Returns False if fp16 overflowed, and the passes must be repeated.
+
+        Skipping the update instead, as is usual, would throw away a whole rollout.
+        """
+        if not self.loss_scale:
+            return True
+        gradients = self.gradients().values()
+        is_finite = bool(assembled(nn.utils.get_total_norm(gradients)).isfinite())
+        if not all(self.cluster.gather(is_finite)) and self.loss_scale.lower():
+            self.discard_gradients()
+            return False
+        for gradient in gradients:
+            gradient.div_(self.loss_scale.factor)
+        self.loss_scale.count_step()
+        return True
 
     def discard_gradients(self) -> None:
         """A process on its own frees them, which makes room for the next rollout."""
@@ -64,6 +86,7 @@ class Learner:
                 nn.utils.clip_grads_with_norm_(self.weights.values(), self.max_grad_norm, total)
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
+            drop_rounded_copies(self.weights.values())
         self.discard_gradients()
         return norm
 
@@ -79,7 +102,8 @@ class Learner:
             for index, state in self.optimizer.state_dict()["state"].items()
         }
         weights = {name: on_main(weight) for name, weight in self.weights.items()}
-        return {"weights": weights, "optimizer": {"state": moments}, "bad_steps": self.guard.skips_in_a_row}
+        state = {"weights": weights, "optimizer": {"state": moments}, "bad_steps": self.guard.skips_in_a_row}
+        return state | ({"loss_scale": asdict(self.loss_scale)} if self.loss_scale else {})
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -92,3 +116,5 @@ class Learner:
                     value.to(weight.device, copy=True) if is_count else laid_out_like(weight, value)
                 )
         self.guard.skips_in_a_row = state["bad_steps"]
+        if self.loss_scale:
+            self.loss_scale = LossScale(**state["loss_scale"])

@@ -28,7 +28,7 @@ _LIBRARIES = ("tandem-rl", "torch", "transformers", "accelerate", "peft", "gymna
 # A resumed run may differ in these, as none of them changes what the steps so far would have been.
 _MAY_CHANGE = {
     *("out", "steps", "save_every", "export_best", "log_with"),
-    *("threads", "fsdp", "micro_batch_tokens", "activation_checkpointing"),
+    *("device", "threads", "fsdp", "micro_batch_tokens", "activation_checkpointing"),
 }
 
 

@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
-    "AVX2",
-    "AVX512",
+_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS)
+)
+# oneDNN also emulates bf16 on processors that lack its instructions, at a sixth of fp32's speed.
+HAS_FAST_BF16 = (
+    _HAS_ONEDNN
+    and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 )
 # Below these sizes, oneDNN's cost per call outweighs its speed.
 _FEWEST_WEIGHTS, _FEWEST_MULTIPLICATIONS = 2**14, 2**22
@@ -35,8 +43,10 @@ def prefers_single_matrices(inputs: Tensor, weights: Tensor) -> bool:
 
 def batched_linear(inputs: Tensor, weights: Tensor) -> Tensor:
     """Without gradients. [B, N, I], [B, O, I] → [B, N, O]."""
-    if len(inputs) == 1 and prefers_single_matrices(inputs, weights):
-        return _onednn(inputs, weights[0], None)
+    if prefers_single_matrices(inputs, weights):
+        if len(inputs) == 1:
+            return _onednn(inputs, weights[0], None)
+        return torch.stack([_onednn(rows, weight, None) for rows, weight in zip(inputs, weights, strict=True)])
     return torch.bmm(inputs, weights.mT)
 
 
@@ -71,12 +81,13 @@ def addmm_relu(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return torch.addmm(bias, left, right).relu_()
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """A linear map for many calls without gradients, its weight laid out once for the processor."""
-    if _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32:
+def frozen_linear(weight: Tensor, bias: Tensor | None) -> tuple[Callable[[Tensor], Tensor], bool]:
+    """A linear map for many calls without gradients, and whether it reads a copy laid out for the processor."""
+    is_fast = {torch.float32: _HAS_ONEDNN, torch.bfloat16: HAS_FAST_BF16}.get(weight.dtype)
+    if is_fast and weight.is_cpu:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)  # the usual rows a call
-        return partial(_onednn, weight=packed, bias=bias)
-    return partial(functional.linear, weight=weight, bias=bias)
+        return partial(_onednn, weight=packed, bias=bias), True
+    return partial(functional.linear, weight=weight, bias=bias), False
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor, outputs: int) -> bool:

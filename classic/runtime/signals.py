@@ -8,11 +8,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 
+def _notice() -> str:
+    notice = "\nSaving at the end of this step. Ctrl-C again stops without saving.\n"
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        notice += (
+            "The launcher kills its workers after 30 seconds, unless TORCH_ELASTIC_SHUTDOWN_TIMEOUT allows more. "
+            "If this step takes longer, it is not saved, and --resume goes on from the last checkpoint.\n"
+        )
+    return notice
+
+
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Yield a list that collects the signals. A later Ctrl-C stops at once."""
     received: list[int] = []
-    first_at = 0.0
+    first_at, notice = 0.0, _notice().encode()
 
     def note(number: int, _frame: object) -> None:
         nonlocal first_at
@@ -22,7 +32,7 @@ def deferred_signals() -> Iterator[list[int]]:
         if not received:
             first_at = time.monotonic()
             with suppress(OSError):  # not `print`, which the signal may have interrupted
-                os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops without saving.\n")
+                os.write(2, notice)
         received.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()

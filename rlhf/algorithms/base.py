@@ -22,6 +22,7 @@ from rlhf.model.batching import MicroBatcher
 from rlhf.model.chat import Codec
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
+from rlhf.model.precision import dtype_name
 from rlhf.model.training import export_model
 from rlhf.rewards.mix import RewardSources
 
@@ -81,7 +82,7 @@ class ModelTrainer(Trainer):
             "data": f"{len(data.train)} rows, fingerprint {data.train.fingerprint}",
             "held_out_data": f"{len(data.held_out)} rows, fingerprint {data.held_out.fingerprint}",
             "lr": config.learning_rate,
-            "dtype": str(network.dtype).removeprefix("torch."),
+            "dtype": dtype_name(cluster.dtype),
             "path": "fast" if network.packed else "stock",
         }
         if cluster.size > 1:

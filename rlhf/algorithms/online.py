@@ -1,7 +1,7 @@
 """The online loop: sample groups, score them, and hand them to an algorithm's `update`."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -21,12 +21,13 @@ from rlhf.cluster import Cluster
 from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
+from rlhf.group import Continuation
 from rlhf.model.chat import Codec, check_prompts_fit
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
 from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
 from rlhf.rollout.assessment import DECIDING, compare_replies, figures_of
-from rlhf.rollout.collector import Collector, Group, Sample, sampler_logprobs
+from rlhf.rollout.collector import Collector, Group, Sample
 
 LOGGED_GROUPS = 4
 
@@ -71,6 +72,7 @@ class OnlineTrainer(ModelTrainer):
         self.collector = Collector(
             self.network, job.policy.codec, job.rewards, job.judge, job.cluster, config.max_new_tokens, self.stopwatch
         )
+        self.dispatcher.free_memory = self.collector.engine.stop_keeping
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
         self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
         self.prompts_used = 0
@@ -118,19 +120,23 @@ class OnlineTrainer(ModelTrainer):
                 yield parts[index].tolist()
 
     @torch.no_grad()
+    def per_token(self, samples: Sequence[Sample], measure: Callable[[list[Continuation]], Tensor]) -> Tensor:
+        """A measure of every sampled token, without gradients. → [N, ...]."""
+        texts = [sample.continuation for sample in samples]
+        return self.dispatcher.run([[text] for text in texts], lambda batch: {"found": measure(texts[batch])})["found"]
+
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> Tensor:
         """→ [N]."""
-        texts = [sample.continuation for sample in samples]
         with self.stopwatch("reference"):
-            measures = self.dispatcher.run(
-                [[text] for text in texts],
-                lambda batch: {"reference": self.policy.reference_logprobs(texts[batch], temperature)},
-            )
-        return measures["reference"]
+            return self.per_token(samples, lambda texts: self.policy.reference_logprobs(texts, temperature))
 
     def measure_kl(self, samples: Sequence[Sample], temperature: float) -> float:
-        """KL(policy‖reference) a token, from samples of the policy as it stands."""
-        return k3(sampler_logprobs(samples), self.reference_logprobs(samples, temperature)).mean().item()
+        """KL(policy‖reference) per token, from samples of the policy as it stands.
+
+        The sampler's log-probs would add its rounding. These round as the reference's do, so the KL starts at 0.
+        """
+        current = self.per_token(samples, lambda texts: self.network.logprobs(texts, temperature))
+        return k3(current, self.reference_logprobs(samples, temperature)).mean().item()
 
     def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
         return online_concerns(recent, self.config.max_new_tokens)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from classic.core.advantages import gae, whiten
 from classic.core.kl import KLController, k1, k3
+from classic.core.policy import sampler_correction
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
 from rlhf.algorithms.base import Inputs, pretrained_model
@@ -15,6 +16,7 @@ from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, la
 from rlhf.cluster import Cluster
 from rlhf.config import PPOConfig
 from rlhf.dispatcher import Measures, added
+from rlhf.group import Continuation
 from rlhf.model.critic import SeparateCritic, SharedCritic
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
@@ -48,12 +50,14 @@ class PPO(OnlineTrainer):
             return {"loss": 0.0, "grad_norm": 0.0, "kl": None, "sampler_gap": 0.0}
         lengths = torch.tensor([len(sample.reply.tokens) for sample in samples])
         scores = [(each.score.total or 0.0) - config.unfinished_penalty * (not each.reply.finished) for each in samples]
-        # The sampler is the policy that acted, so its log-probs are the old ones, with no pass to get them.
-        old = sampler_logprobs(samples)
-        reference, values = self.reference_and_values(samples)
+        # The sampler rounds differently, so its log-probs would put noise into the ratio and the KL penalty.
+        old, values = self.per_token(samples, self.logprobs_and_values).T
+        reference = self.reference_logprobs(samples, config.temperature)
         penalties = self.controller.coef * k1(old, reference)
         advantages = token_advantages(config, torch.tensor(scores), penalties, values, lengths)
-        by_sample = torch.stack([old, values, whiten(advantages), advantages + values], 1).split(lengths.tolist())
+        corrections = sampler_correction(old, sampler_logprobs(samples))
+        columns = [old, corrections, values, whiten(advantages), advantages + values]
+        by_sample = torch.stack(columns, 1).split(lengths.tolist())
 
         updates = [
             self.train_on([samples[index] for index in indices], [by_sample[index] for index in indices])
@@ -63,17 +67,15 @@ class PPO(OnlineTrainer):
         self.controller.update(figures["kl"])
         return combine_updates(updates) | figures | {"value_loss": mean(each["value_loss"] for each in updates)}
 
-    @torch.no_grad()
-    def reference_and_values(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-        """→ twice [N]."""
-        texts = [sample.continuation for sample in samples]
-        measures = self.dispatcher.run(
-            [[text] for text in texts], lambda batch: {"values": self.critic.values(texts[batch])}
-        )
-        return self.reference_logprobs(samples, self.config.temperature), measures["values"]
+    def logprobs_and_values(self, texts: Sequence[Continuation]) -> Tensor:
+        """→ [N, 2]."""
+        critic, temperature = self.critic, self.config.temperature
+        if isinstance(critic, SharedCritic):
+            return torch.stack(critic.logprobs_and_values(texts, temperature), 1)
+        return torch.stack([self.network.logprobs(texts, temperature), critic.values(texts)], 1)
 
     def train_on(self, samples: Sequence[Sample], by_sample: Sequence[Tensor]) -> dict[str, Any]:
-        """One update. Each sample comes with its old log-probs, old values, advantages and returns."""
+        """One update. `by_sample` has old log-probs, sampler corrections, old values, advantages and returns."""
         config, texts = self.config, [sample.continuation for sample in samples]
         weight = loss_weights(torch.tensor([len(each) for each in by_sample]), "token")[0].item()
 
@@ -81,12 +83,12 @@ class PPO(OnlineTrainer):
             return torch.cat([*by_sample[batch]]).to(self.network.device).T
 
         def for_policy(batch: slice, current: Tensor) -> Measures:
-            old, _, advantages, _ = known(batch)
-            loss = weight * self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
-            return {"loss": loss, "current": current}
+            old, corrections, _, advantages, _ = known(batch)
+            losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
+            return {"loss": weight * corrections * losses, "current": current}
 
         def for_critic(batch: slice, values: Tensor) -> Measures:
-            _, old_values, _, returns = known(batch)
+            _, _, old_values, _, returns = known(batch)
             loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
             return {"loss": config.value_coef * loss, "value_loss": loss}
 

@@ -1,6 +1,6 @@
 """Keep fewer activations for the backward pass, with no knowledge of the architecture.
 
-Half of what a transformer block keeps is one elementwise step from other things that it keeps: a norm's output, a
+Much of what a transformer block keeps is one elementwise step from other things that it keeps: a norm's output, a
 gate's activation, the gated product. Those are dropped, and worked out again when they are needed. No matrix product
 is repeated, and the gradients are the same bit for bit.
 """
@@ -44,6 +44,8 @@ def _recipe(node: Any) -> _Recipe | None:
     match node.name():
         case "MulBackward0" if all(source for source, _ in node.next_functions):  # or it keeps only one factor
             return lambda: node._saved_self * node._saved_other
+        case "_RMSNormBackward":
+            return lambda: functional.rms_norm(node.saved_tensors[0], node.shape, node.saved_tensors[1], node.eps)
         case "SiluBackward0":
             return lambda: functional.silu(node._saved_self)
         case "GeluBackward0":

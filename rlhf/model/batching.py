@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -40,8 +41,8 @@ class MicroBatcher:
 
     def split(self, units: Sequence[Unit], networks: Sequence[Network]) -> list[slice]:
         longest = max((len(each) for unit in units for each in unit), default=0)
-        longest_prompt = max((len(each.prompt) for unit in units for each in unit), default=0)
-        budget = int(min(self.requested or micro_batch_budget(networks, longest_prompt), self.ceiling))
+        shared = max((shared_length(a[-1].prompt, b[0].prompt) for a, b in pairwise(units)), default=0)
+        budget = int(min(self.requested or micro_batch_budget(networks, shared), self.ceiling))
         batches = micro_batches(units, budget, packed=networks[0].packed)
         divisible = (units[batch] for batch in batches if batch.stop - batch.start > 1)
         self._largest = min(budget, max((longest * sum(map(len, batch)) for batch in divisible), default=0))

@@ -14,6 +14,11 @@ from rlhf.model.attention import Layer, soft_cap
 BLOCK = 128
 
 
+def is_available(device: torch.device) -> bool:
+    """Triton supports compute capability 8 and later, which leaves out the T4."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def block_mask(reach: Tensor, positions: Tensor, window: int | None) -> BlockMask:
     """For a pack that is filled up to whole blocks, with tokens that see only themselves."""
     filler = torch.arange(len(reach), _filled(len(reach)), device=reach.device)
@@ -33,12 +38,19 @@ def block_mask(reach: Tensor, positions: Tensor, window: int | None) -> BlockMas
 def attend_in_blocks(mask: BlockMask, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """[heads, tokens, D], and twice [KV heads, tokens, D] → [tokens, heads, D]."""
     tokens = query.shape[1]
-    filled = (
-        functional.pad(each, (0, 0, 0, _filled(tokens) - tokens)).contiguous()[None] for each in (query, key, value)
-    )
-    kernel: Any = _compiled() if query.is_cuda else flex_attention
-    output = kernel(*filled, score_mod=_capping(layer.softcap), block_mask=mask, scale=layer.scale, enable_gqa=True)
-    return output[0, :, :tokens].transpose(0, 1)
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    filled = [
+        functional.pad(each[None], (0, 0, 0, _filled(tokens) - tokens)).contiguous() for each in (query, key, value)
+    ]
+    needs_gradient = torch.is_grad_enabled()
+    # Every call asks for every gradient, so that one compiled kernel serves the policy and its reference alike.
+    # torch keeps these settings for each thread. A float that it did not specialise on would fail to compile.
+    with torch.enable_grad(), torch._dynamo.config.patch(recompile_limit=128, specialize_float=True):
+        operands = (each if each.requires_grad else each.requires_grad_() for each in filled)
+        output = _kernel()(
+            *operands, score_mod=_capping(layer.softcap), block_mask=mask, scale=layer.scale, enable_gqa=True
+        )
+    return (output if needs_gradient else output.detach())[0, :, :tokens].transpose(0, 1)
 
 
 def _filled(tokens: int) -> int:
@@ -47,9 +59,7 @@ def _filled(tokens: int) -> int:
 
 
 @cache
-def _compiled() -> Callable[..., Any]:
-    # Each head count, dtype and gradient mode is a variant, and past torch's limit of 8 a whole graph is an error.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+def _kernel() -> Callable[..., Any]:
     return torch.compile(flex_attention, fullgraph=True)
 
 

@@ -1,4 +1,4 @@
-"""Choices that follow from the machine: the dtype, and how much fits in memory at once.
+"""Choices that follow from the machine: how much fits in memory at once.
 
 They rest on total memory, never on what is free, so that a run repeats exactly.
 """
@@ -16,14 +16,6 @@ _GB = 2**30
 _CONTAINER_LIMITS = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
 
 
-def choose_dtype(requested: str, device: torch.device) -> torch.dtype:
-    """bf16 on GPUs that have it. fp32 elsewhere, where the sampler and the trainer then agree exactly."""
-    if requested != "auto":
-        return getattr(torch, requested)
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bf16 else torch.float32
-
-
 def total_bytes(device: torch.device) -> int:
     """This process's share of the device's memory, or of its container's limit."""
     if device.type == "cuda":
@@ -39,17 +31,22 @@ def spare_bytes(networks: Sequence[Network]) -> int:
     return max(total_bytes(networks[0].device) - held, _GB)
 
 
+def has_room_for_a_copy(network: Network) -> bool:
+    """Whether the sampler can have its own copy of the weights, with a fifth of the memory left for all else."""
+    return network.footprint.held < 0.8 * total_bytes(network.device)
+
+
 def tokens_that_fit(networks: Sequence[Network]) -> int:
     """In a micro-batch that goes through each of these networks and back, with half the spare memory to spare."""
     return int(spare_bytes(networks) / 2 / max(map(_bytes_a_token, networks)))
 
 
-def micro_batch_budget(networks: Sequence[Network], longest_prompt: int) -> int:
-    """Tokens a micro-batch."""
-    # Past these sizes products get no faster. But each micro-batch computes its prompt again, so a long one needs more.
+def micro_batch_budget(networks: Sequence[Network], shared_prefix: int) -> int:
+    """Tokens per micro-batch. Each computes a shared prefix again, so a long one calls for larger micro-batches."""
+    # Past these sizes matmuls get no faster, and activations fall out of a CPU's cache.
     # A second network's weights and moments leave a CPU less room for activations.
-    enough = 16384 if networks[0].device.type == "cuda" else 512 // len(networks)
-    return max(1, min(longest_prompt + max(enough, longest_prompt), tokens_that_fit(networks)))
+    enough = 16384 if networks[0].device.type == "cuda" else 2048 // networks[0].dtype.itemsize // len(networks)
+    return max(1, min(shared_prefix + max(enough, shared_prefix), tokens_that_fit(networks)))
 
 
 def _bytes_a_token(network: Network) -> float:

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from classic.runtime.matmul import frozen_linear, linear
+from classic.runtime.matmul import linear
+from rlhf.model.precision import cast_weight, compute_dtype, rounded
 
 ADAPTER = "default"
 
@@ -26,27 +27,43 @@ def linear_layers(model: nn.Module) -> Iterator[nn.Module]:
             yield from linear_layers(child)
 
 
-def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+def weight_and_bias(layer: nn.Module, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor | None]:
     """The [out, in] weight, whichever way round the layer stores it, without any adapter."""
-    base = layer.base_layer if isinstance(layer, LoraLinear) else layer
-    return (base.weight.T if isinstance(base, Conv1D) else base.weight), base.bias  # type: ignore[return-value]
+    base = base_of(layer)
+    weight, bias = base.weight, base.bias
+    if dtype:
+        weight, bias = cast_weight(weight, dtype), None if bias is None else bias.to(dtype)
+    return (weight.T if isinstance(base, Conv1D) else weight), bias
 
 
-def use_fast_products(model: nn.Module) -> None:
+def base_of(layer: nn.Module) -> Any:
+    return layer.base_layer if isinstance(layer, LoraLinear) else layer
+
+
+def merged_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
+    """The [out, in] weight with its adapter added, in `dtype`."""
+    base = base_of(layer)
+    weight, is_transposed = base.weight, isinstance(base, Conv1D)
+    if isinstance(layer, LoraLinear):
+        down, up = _adapter(layer)
+        weight = weight.to(torch.float32, copy=True).addmm_(*((down.T, up.T) if is_transposed else (up, down)))
+    weight = rounded(weight, dtype)
+    return weight.T if is_transposed else weight
+
+
+def use_fast_matmuls(model: nn.Module) -> None:
     for layer in linear_layers(model):
         layer.forward = partial(_forward, layer)
 
 
 def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    weight, bias = weight_and_bias(layer)
-    if weight.dtype != rows.dtype and not torch.is_autocast_enabled(rows.device.type):  # see `narrow_weights`
-        weight = weight.to(rows.dtype)
-    output = linear(rows, weight, bias)
+    dtype = compute_dtype(inputs)
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    output = linear(rows, *weight_and_bias(layer, dtype))
     if isinstance(layer, LoraLinear):
         # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
         down, up = _adapter(layer)
-        output.addmm_(linear(rows, down), up.T.to(output.dtype))
+        output.addmm_(linear(rows, down.to(dtype)), up.T.to(dtype))
     return output.view(*inputs.shape[:-1], output.shape[-1])
 
 
@@ -54,42 +71,30 @@ def _adapter(layer: LoraLinear) -> tuple[Tensor, Tensor]:
     return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
 
 
+def use_fp32(layer: nn.Module) -> None:
+    """Run a linear layer in fp32, under autocast too."""
+    layer.float()
+    layer.forward = partial(_forward_in_fp32, layer)
+
+
+def _forward_in_fp32(layer: nn.Module, inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, enabled=False):
+        return _forward(layer, inputs)
+
+
+def use_fp32_residual(model: Any) -> None:
+    """Blocks add to the embeddings, so the sum stays in fp32 as it does under autocast with fp32 weights."""
+    model.get_input_embeddings().register_forward_hook(lambda _layer, _inputs, output: output.float())
+
+
 def narrow_weights(trunk: nn.Module, dtype: torch.dtype) -> None:
-    """For a model that is only read: store in bf16 the weights whose products in `dtype` that cannot change."""
+    """For a model that is only read: store its weights in half precision, if no matmul in `dtype` changes by it."""
     for layer in linear_layers(trunk):
         weight: Tensor = layer.weight  # type: ignore[assignment]
-        narrow = weight.data.bfloat16()
-        if dtype == torch.bfloat16 or torch.equal(narrow.float(), weight):  # most checkpoints were saved in it
+        if dtype != torch.float32:
+            weight.data = rounded(weight, dtype)
+        elif torch.equal(narrow := weight.data.bfloat16(), weight):  # Most checkpoints were saved in bf16.
             weight.data = narrow
-
-
-@contextmanager
-def frozen(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Run on inference copies of the weights: merged, cast and laid out once, then freed.
-
-    The weights being trained are never merged into, so no rounding builds up over the steps.
-    """
-    layers = list(linear_layers(model))
-    try:
-        with torch.no_grad():
-            for layer in layers:
-                layer.forward = _frozen_forward(layer, dtype)
-        yield
-    finally:
-        use_fast_products(model)
-
-
-def _frozen_forward(layer: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    weight, bias = weight_and_bias(layer)
-    bias = None if bias is None else bias.to(dtype)
-    if not isinstance(layer, LoraLinear):
-        return frozen_linear(weight.to(dtype), bias)
-    down, up = _adapter(layer)
-    if dtype == torch.float32:
-        return frozen_linear(torch.addmm(weight, up, down), bias)
-    # Merged into bf16 weights, most of a small update would round away.
-    base, down, up = frozen_linear(weight.to(dtype), bias), down.to(dtype), up.to(dtype)
-    return lambda inputs: base(inputs).add_(linear(linear(inputs, down), up))
 
 
 @contextmanager

@@ -33,4 +33,4 @@ def within_memory(attempt: Callable[[], T], economise: Callable[[], str | None],
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-        say(f"Out of memory, so trying again with {change}. The result is the same.", from_any_process=True)
+        say(f"Out of memory, so trying again with {change}. Only rounding changes.", from_any_process=True)

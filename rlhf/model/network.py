@@ -1,8 +1,8 @@
 """A transformers model behind one interface, on the packed path or on the stock one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from rlhf.group import Continuation, Tokens
 from rlhf.model.activations import fewer_activations
-from rlhf.model.attention import Layout
+from rlhf.model.attention import AttentionShape, Layout
 from rlhf.model.head import Head
-from rlhf.model.layers import checkpoint_activations, linear_layers, weight_and_bias
-from rlhf.model.packing import Pack, pack
+from rlhf.model.layers import blocks_of, checkpoint_activations, linear_layers, weight_and_bias
+from rlhf.model.packing import pack
+from rlhf.model.precision import widened
 
 
 def context_length(config: PretrainedConfig) -> int:
@@ -42,12 +43,16 @@ class Network:
 
     model: PreTrainedModel
     dtype: torch.dtype
-    """What products are computed in. Trainable weights are fp32 regardless."""
+    """What matmuls are computed in. Trainable weights are fp32 regardless."""
     packed: bool = False
-    kv_bytes_per_token: int = 0
+    attention_shapes: list[AttentionShape] = field(default_factory=list)
+    sibling_layers: list[list[str]] = field(default_factory=list)
+    """The names of linear layers that read the same input."""
     attends_in_blocks: bool = False
     can_replay: bool | None = None
     """Whether its decode step works as a CUDA graph, once that has been tried."""
+    ignores_padding: bool | None = None
+    """Whether the stock path may pad its prompts, once that has been tried."""
     shards: int = 1
     """How many processes its weights are spread over."""
     recomputes: bool = False
@@ -80,6 +85,16 @@ class Network:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Compute in fp32 for a while, for checks that rounding would drown."""
+        dtype, self.dtype = self.dtype, torch.float32
+        try:
+            with widened(self.model, blocks_of(self.model)):
+                yield
+        finally:
+            self.dtype = dtype
+
     def recompute_activations(self) -> None:
         """From now on: a third more work, for far less memory."""
         checkpoint_activations(self.model)
@@ -99,9 +114,6 @@ class Network:
     def whole_model(self, **inputs: Any) -> Any:
         return self.model(**inputs)
 
-    def pack(self, sequences: Sequence[Tokens]) -> Pack:
-        return pack(sequences, self.device, in_blocks=self.attends_in_blocks)
-
     def run(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states of a flat row of tokens. [tokens] → [tokens, H]."""
         # Without a mask, GPT-2 looks for padding, which reads tokens back from the device.
@@ -120,7 +132,7 @@ class Network:
         with self.autocast():
             if not self.packed:
                 return self._padded(self.trunk, "last_hidden_state", continuations)
-            layout = self.pack([each.inputs for each in continuations])
+            layout = pack([each.inputs for each in continuations], self.device, in_blocks=self.attends_in_blocks)
             places = [path[len(each.prompt) - 1 :] for each, path in zip(continuations, layout.paths, strict=True)]
             return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
 

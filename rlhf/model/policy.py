@@ -11,10 +11,10 @@ from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
-from rlhf.model.layers import adapters_off, narrow_weights
+from rlhf.model.layers import adapters_off
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
-from rlhf.model.training import make_trainable, prepare, spread_over, storage_dtype
+from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
 
 
 def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -24,13 +24,16 @@ def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozens
     return frozenset({*listed, tokenizer.eos_token_id} - {None})
 
 
-def load_writer(pretrained: Pretrained, codec: Codec, cluster: Cluster, stored_in: torch.dtype) -> Network:
-    """A frozen language model that stops where its chat template ends a turn."""
-    network = prepare(pretrained.load(AutoModelForCausalLM, stored_in), cluster.device, cluster.dtype)
+def load_writer(
+    pretrained: Pretrained, codec: Codec, cluster: Cluster, trained_by: TrainConfig | None = None
+) -> Network:
+    """A language model that stops where its chat template ends a turn."""
+    model = pretrained.load(AutoModelForCausalLM, storage_dtype(trained_by, cluster.dtype))
+    network = prepare(model, cluster.device, cluster.dtype, tokenizer=codec.tokenizer, trained_by=trained_by)
     stops = stop_tokens(network, codec.tokenizer)
     if (end_of_turn := codec.end_of_turn()) not in (None, *stops):
         network.model.generation_config.eos_token_id = [*sorted(stops), end_of_turn]
-    return network
+    return network if trained_by else make_read_only(network)
 
 
 class Policy:
@@ -46,14 +49,10 @@ class Policy:
         with_reference: bool = True,
     ) -> None:
         self.codec = codec
-        network = load_writer(pretrained, codec, cluster, storage_dtype(config, cluster.dtype))
+        network = load_writer(pretrained, codec, cluster, config)
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:
-            reference = copy.deepcopy(network)
-            if network.packed and not cluster.shards:  # other layers may read weights directly, as FSDP does
-                narrow_weights(reference.model.base_model, network.dtype)
-            self._frozen_copy = spread_over(cluster, reference)
-        make_trainable(network, config)
+            self._frozen_copy = spread_over(cluster, make_read_only(copy.deepcopy(network), sharded=cluster.shards))
         self.network = spread_over(cluster, network)
 
     @torch.no_grad()

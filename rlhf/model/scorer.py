@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
@@ -11,21 +10,27 @@ from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
 from rlhf.group import Continuation, Tokens
 from rlhf.model.chat import Codec
+from rlhf.model.layers import use_fp32
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
-from rlhf.model.training import make_trainable, prepare, spread_over, storage_dtype
+from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
 
 
 class Scorer:
-    def __init__(self, model: PreTrainedModel, codec: Codec, cluster: Cluster) -> None:
-        dtype = cluster.dtype
+    def __init__(
+        self, model: PreTrainedModel, codec: Codec, cluster: Cluster, trained_by: TrainConfig | None = None
+    ) -> None:
         self.codec, self.is_decoder, self.has_new_head = codec, hasattr(model, "score"), False
         self._pad = model.config.get_text_config().pad_token_id
-        if not self.is_decoder:  # an encoder's head runs inside it, so all of it stays in fp32
-            model, dtype = model.float(), torch.float32
-        self.network = prepare(model, cluster.device, dtype, Network.states)
+        if not self.is_decoder:  # An encoder's head runs inside it, and may have norms or embeddings of its own.
+            model.float()
+        self.network = prepare(
+            model, cluster.device, cluster.dtype, Network.states, tokenizer=codec.tokenizer, trained_by=trained_by
+        )
         for layer in _head_layers(model):
-            layer.float()  # two close scores would round to a tie in bf16
+            use_fp32(layer)  # Two close scores would round to a tie in half precision.
+        if not trained_by:
+            make_read_only(self.network)
 
     @classmethod
     def trained(cls, pretrained: Pretrained, codec: Codec, cluster: Cluster) -> "Scorer":
@@ -38,8 +43,7 @@ class Scorer:
         with seeded(config.seed):
             stored_in = storage_dtype(config, cluster.dtype)
             model = pretrained.load(AutoModelForSequenceClassification, stored_in, new_head=not keeps_head)
-        scorer = cls(model, codec, cluster)
-        make_trainable(scorer.network, config)
+        scorer = cls(model, codec, cluster, config)
         layers = _head_layers(model)
         for layer in layers:
             layer.requires_grad_(True)
@@ -62,7 +66,8 @@ class Scorer:
         if self.is_decoder:
             return self.network.model.score(self.features(sequences))
         tokens, mask = self.network.pad(sequences, self._pad or 0)  # an encoder pools in its own way
-        return self.network.whole_model(input_ids=tokens, attention_mask=mask).logits
+        with self.network.autocast():
+            return self.network.whole_model(input_ids=tokens, attention_mask=mask).logits.float()
 
     def features(self, sequences: Sequence[Tokens]) -> Tensor:
         """A decoder's state at its last token that is not the pad, where stock transformers reads it. → [B, H]."""

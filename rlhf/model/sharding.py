@@ -13,8 +13,9 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from classic.runtime.errors import UserError
-from rlhf.model.layers import blocks_of, linear_layers
+from rlhf.model.layers import base_of, blocks_of, linear_layers
 from rlhf.model.network import Network
+from rlhf.model.precision import drop_rounded_copies, rounded
 
 
 def assembled(tensor: Tensor) -> Tensor:
@@ -57,9 +58,7 @@ class ShardedNetwork(Network):
         if not all(isinstance(each, DTensor) for each in slices):
             raise UserError(f"FSDP did not shard {type(model).__name__}. Run without it.")
         _empty(network)
-        alike = {
-            name: getattr(network, name) for name in ("dtype", "packed", "kv_bytes_per_token", "attends_in_blocks")
-        }
+        alike = {name: getattr(network, name) for name in ("dtype", "packed", "attention_shapes", "attends_in_blocks")}
         return cls(model, **alike, shards=mesh.size(), hollow=network, slices=slices)
 
     def trunk(self, **inputs: Any) -> Any:
@@ -73,10 +72,10 @@ class ShardedNetwork(Network):
     @contextmanager
     def for_rollout(self) -> Iterator[Network]:
         """A whole copy, so that each process can decode at its own pace."""
-        bases = (getattr(layer, "base_layer", layer) for layer in linear_layers(self.hollow.model.base_model))
+        bases = (base_of(layer) for layer in linear_layers(self.hollow.model.base_model))
         narrowed = {base.weight for base in bases}
         for weight, whole in self._wholes():
-            weight.data = whole.to(self.dtype) if weight in narrowed else whole
+            weight.data = rounded(whole, self.dtype) if weight in narrowed else whole
         try:
             yield self.hollow
         finally:
@@ -95,5 +94,6 @@ class ShardedNetwork(Network):
 
 
 def _empty(network: Network) -> None:
+    drop_rounded_copies(network.model.parameters())
     for weight in network.model.parameters():
         weight.data = weight.new_empty(0)

@@ -4,55 +4,89 @@ import warnings
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import GenerationConfig, PreTrainedModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from classic.runtime.errors import UserError
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
 from rlhf.cluster import Cluster
 from rlhf.config import TrainConfig
-from rlhf.model.layers import linear_layers, use_fast_products
+from rlhf.group import Continuation
+from rlhf.model import flex
+from rlhf.model.layers import linear_layers, narrow_weights
 from rlhf.model.network import Network
-from rlhf.model.parity import Measure, choose_attention, choose_path
+from rlhf.model.parity import PROBE_TEXT, Measure, choose_path, flex_obstacle, probe_of
+from rlhf.model.precision import dtype_name, keep_rounded_copies
 from rlhf.model.sharding import ShardedNetwork
 
 
-def storage_dtype(config: TrainConfig, dtype: torch.dtype) -> torch.dtype:
+def storage_dtype(config: TrainConfig | None, dtype: torch.dtype) -> torch.dtype:
     """Weights that are trained stay in fp32, since bf16 would round small updates away."""
-    return dtype if config.lora_rank else torch.float32
+    return torch.float32 if config and not config.lora_rank else dtype
 
 
 def prepare(
-    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, measure: Measure = Network.logprobs
+    model: PreTrainedModel,
+    device: torch.device,
+    dtype: torch.dtype,
+    measure: Measure = Network.logprobs,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    trained_by: TrainConfig | None = None,
 ) -> Network:
     """Put a model on its device and on the fastest path that gives the right numbers, and say which."""
-    network = Network(model.to(device), dtype)
-    use_fast_products(model)
-    obstacle = choose_path(network, measure)
-    path = f"the stock path, as {obstacle}" if obstacle else "the fast path"
+    adapted = _make_trainable(model, trained_by) if trained_by else None
+    network = Network(model.to(device), dtype, adapted=adapted)
+    for weight in model.parameters():
+        if weight.ndim < 2:  # Norms work in fp32.
+            weight.data = weight.data.float()
+    keep_rounded_copies(model.parameters())
+    probe = probe_of(tokenizer.encode(PROBE_TEXT) if tokenizer else list(range(3, 14)))
+    obstacle = choose_path(network, probe, measure)
     name = model.name_or_path or type(model).__name__
-    say(f"{name} runs on {device.type} in {str(dtype).removeprefix('torch.')}, on {path}.")
-    if device.type == "cuda" and network.packed and (obstacle := choose_attention(network)):
-        say(f"Attention runs without FlexAttention, and so more slowly: {obstacle}.")
+    if dtype == torch.float16 and _overflows(network, probe, measure):
+        say(f"{name} overflows float16.")
+        network.dtype = torch.float32
+        model.float()
+    path = f"the stock path, as {obstacle}" if obstacle else "the fast path"
+    say(f"{name} runs on {device.type} in {dtype_name(network.dtype)}, on {path}.")
+    if trained_by and network.packed and flex.is_available(device):  # Only training repays the compilation.
+        obstacle = flex_obstacle(network.attention_shapes, network.dtype, device)
+        network.attends_in_blocks = not obstacle
+        if obstacle:
+            say(f"Attention runs without FlexAttention, and so more slowly: {obstacle}.")
     return network
 
 
-def make_trainable(network: Network, config: TrainConfig) -> None:
+@torch.no_grad()
+def _overflows(network: Network, probe: list[Continuation], measure: Measure) -> bool:
+    """Some models that were trained in bf16, such as Gemma 3, have activations beyond fp16's 65,504."""
+    return not measure(network, probe).isfinite().all()
+
+
+def _make_trainable(model: PreTrainedModel, config: TrainConfig) -> PeftModel | None:
     """Unfreeze every weight, or add LoRA to the trunk's linear layers."""
-    model = network.model
     if config.lora_rank == 0:
         model.requires_grad_(True)
-    else:
-        layers = set(linear_layers(model.base_model))
-        # A Mamba mixer hands this weight straight to its kernel, which would skip an adapter.
-        layers -= {getattr(each, "out_proj", None) for each in model.modules() if hasattr(each, "conv1d")}
-        targets = [name for name, module in model.named_modules() if module in layers]
-        lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
-        with seeded(config.seed), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2
-            network.adapted = get_peft_model(model, lora).eval()
-        use_fast_products(model)
+        return None
+    layers = set(linear_layers(model.base_model))
+    # A Mamba mixer hands this weight straight to its kernel, which would skip an adapter.
+    layers -= {getattr(each, "out_proj", None) for each in model.modules() if hasattr(each, "conv1d")}
+    targets = [name for name, module in model.named_modules() if module in layers]
+    lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
+    with seeded(config.seed), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2
+        return get_peft_model(model, lora).eval()
+
+
+def make_read_only(network: Network, *, sharded: bool = False) -> Network:
+    """Freeze a network, and store its weights no more exactly than its matmuls read them."""
+    network.model.requires_grad_(False)
+    if network.packed and not sharded:  # Other layers may read weights directly, as FSDP does.
+        narrow_weights(network.model.base_model, network.dtype)
+        keep_rounded_copies(network.model.parameters())
+    return network
 
 
 def spread_over(cluster: Cluster, network: Network) -> Network:

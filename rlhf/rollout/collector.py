@@ -19,7 +19,7 @@ from rlhf.model.network import Network
 from rlhf.model.policy import stop_tokens
 from rlhf.rewards.base import Reply
 from rlhf.rewards.mix import RewardMix, Score
-from rlhf.rollout.engine import generate, most_rows
+from rlhf.rollout.engine import Engine, most_rows
 from rlhf.rollout.sampling import Completion, Request
 
 
@@ -61,6 +61,9 @@ class Collector:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     max_rows: int | None = None
     """Set once decoding has run out of memory."""
+
+    def __post_init__(self) -> None:
+        self.engine = Engine(self.network)
 
     def collect(
         self,
@@ -106,8 +109,10 @@ class Collector:
             return f"{self.max_rows} replies decoded at a time" if self.max_rows else None
 
         with self.stopwatch("sampling"), self.network.for_rollout() as network:
+            # A sharded network is whole only for this rollout, so nothing of it can be kept.
+            engine = self.engine if network is self.network else Engine(network)
             return within_memory(
-                lambda: generate(network, requests, group_size, temperature, stops, self.max_rows),
+                lambda: engine.generate(requests, group_size, temperature, stops, self.max_rows),
                 halve_rows,
                 "Even one reply at a time does not fit. Lower --max-new-tokens, or shorten the prompts.",
             )

@@ -20,7 +20,7 @@ _FEWEST_ROWS, _FEWEST_SLOTS, _FEWEST_TOKENS = 32, 64, 128
 
 
 class Replayer:
-    """Steps by recordings, one for each bucket of sizes. They point into a rollout's store, and go with it."""
+    """Steps by recordings, one for each bucket of sizes. They point into a store, and go with it."""
 
     def __init__(self, stepper: Stepper, record: Record) -> None:
         self.stepper, self.record = stepper, record
@@ -77,7 +77,7 @@ class Replayer:
 
 class CudaRecorder:
     def __init__(self) -> None:
-        torch.cuda.empty_cache()  # the last rollout's pool, which the allocator cannot free in the middle of a capture
+        torch.cuda.empty_cache()  # the last store's pool, which the allocator cannot free in the middle of a capture
         self.pool = torch.cuda.graph_pool_handle()  # one step runs at a time, so all can share their scratch memory
 
     def __call__(self, work: Action, rewind: Action) -> Action:

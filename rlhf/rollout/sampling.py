@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rlhf.group import Tokens
+
+_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,36 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
 
     Temperature 0 takes the likeliest token, and reports its log-prob at temperature 1.
     """
-    scaled = logits if temperature in (0, 1) else logits / temperature
+    probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
     if temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True).expand_as(uniforms)
+        tokens = _likeliest(_in_blocks(probabilities)).expand_as(uniforms)
     else:
-        cumulative = scaled.softmax(-1).cumsum_(-1)
-        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.shape[-1] - 1)
-    return tokens, scaled.log_softmax(-1).gather(-1, tokens)
+        tokens = _invert(_in_blocks(probabilities), uniforms)
+    tokens = tokens.clamp(max=logits.shape[-1] - 1)  # Only logits that are not finite lead past the end.
+    return tokens, probabilities.gather(-1, tokens).log()
+
+
+def _in_blocks(probabilities: Tensor) -> Tensor:
+    """A search of the whole vocabulary goes one token at a time, so a block is chosen first. → [N, blocks, block]."""
+    filler = -probabilities.shape[1] % _BLOCK
+    return (functional.pad(probabilities, (0, filler)) if filler else probabilities).unflatten(1, (-1, _BLOCK))
+
+
+def _select(blocks: Tensor, chosen: Tensor) -> Tensor:
+    return blocks.gather(1, chosen[..., None].expand(-1, -1, _BLOCK))
+
+
+def _likeliest(blocks: Tensor) -> Tensor:
+    block = blocks.amax(-1).argmax(-1, keepdim=True)
+    return block * _BLOCK + _select(blocks, block).argmax(-1)
+
+
+def _invert(blocks: Tensor, uniforms: Tensor) -> Tensor:
+    ends = blocks.sum(-1).cumsum(-1)
+    targets = uniforms * ends[:, -1:]
+    block = torch.searchsorted(ends, targets, right=True).clamp_(max=ends.shape[1] - 1)
+    remainders = targets - functional.pad(ends, (1, 0)).gather(1, block)
+    within = _select(blocks, block).cumsum(-1)
+    # The two sums of a block round differently, which must not lead past its last possible token.
+    remainders = torch.minimum(remainders[..., None], within[..., -1:] * (1 - 2**-23))
+    return block * _BLOCK + torch.searchsorted(within, remainders, right=True)[..., 0]

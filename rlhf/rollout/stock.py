@@ -32,9 +32,8 @@ def generate_stock(
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     row_bytes = 2 * config.num_hidden_layers * config.hidden_size * network.dtype.itemsize * longest
     size = max(1, min(max_rows, kv_budget(network) // row_bytes))
-    can_pad = _ignores_padding(network)
 
-    for _, alike in groupby(rows, lambda row: (row[0].max_new_tokens, can_pad or len(row[0].prompt))):
+    for _, alike in groupby(rows, lambda row: (row[0].max_new_tokens, network.ignores_padding or len(row[0].prompt))):
         batchable = list(alike)
         for start in range(0, len(batchable), size):
             batch, uniforms, completions = zip(*batchable[start : start + size], strict=True)
@@ -75,9 +74,11 @@ def _generate(
     return output[:, tokens.shape[1] :], torch.cat(logprobs, 1)
 
 
-def _ignores_padding(network: Network) -> bool:
+@torch.no_grad()
+def ignores_padding(network: Network) -> bool:
     """Some recurrent models read left padding as text. Those are batched by equal length instead."""
     short, long = Request([3, 4], 2), Request(list(range(3, 12)), 2)
-    _, alone = _generate(network, [short, short], np.zeros((2, 2), np.float32), 0, ())
-    _, padded = _generate(network, [short, long], np.zeros((2, 2), np.float32), 0, ())
-    return torch.allclose(alone[0], padded[0], atol=1e-4 if network.dtype == torch.float32 else 5e-2)
+    with network.in_float32():
+        _, alone = _generate(network, [short, short], np.zeros((2, 2), np.float32), 0, ())
+        _, padded = _generate(network, [short, long], np.zeros((2, 2), np.float32), 0, ())
+    return torch.allclose(alone[0], padded[0], atol=1e-3)

@@ -4,15 +4,22 @@ A prompt's keys and values are stored once, in a slot, and read once a step for 
 Each running completion has a row for its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from rlhf.model.attention import Layer, additive_mask, scores_of, soft_cap
+from rlhf.model.attention import AttentionShape, Layer, additive_mask, key_dtype, scores_of, soft_cap
 from rlhf.model.packing import Pack
+
+
+def bytes_per_token(shapes: Sequence[AttentionShape], dtype: torch.dtype, device: torch.device) -> int:
+    """For a prompt's token. A completion's takes no more."""
+    numbers = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
+    return numbers * key_dtype(dtype, device).itemsize
 
 
 @dataclass
@@ -27,7 +34,10 @@ class LayerStore:
 
 @dataclass
 class KVStore:
-    """Fixed in size. Each layer's tensors take their shape from the first keys that it is given."""
+    """Fixed in size. Each layer's tensors take their shape and dtype from the first keys that it is given.
+
+    Prompts' values share the keys' dtype, since a CPU's bf16 matmul would first copy the part that it reads.
+    """
 
     slots: int
     prompt_length: int
@@ -38,14 +48,19 @@ class KVStore:
     def layer(self, index: int, key: Tensor, value: Tensor) -> LayerStore:
         if index not in self.layers:
             # Zeros, because a masked place is still multiplied, and 0 × NaN is NaN.
+            prompts, rows = (self.slots, len(key), self.prompt_length), (self.rows, len(key), self.new_tokens)
             self.layers[index] = LayerStore(
-                *(
-                    like.new_zeros(count, like.shape[0], length, like.shape[-1])
-                    for count, length in ((self.slots, self.prompt_length), (self.rows, self.new_tokens))
-                    for like in (key, value)
-                )
+                key.new_zeros(*prompts, key.shape[-1]),
+                key.new_zeros(*prompts, value.shape[-1]),
+                key.new_zeros(*rows, key.shape[-1]),
+                value.new_zeros(*rows, value.shape[-1]),
             )
         return self.layers[index]
+
+    def clear(self) -> None:
+        for layer in self.layers.values():
+            for stored in vars(layer).values():
+                stored.zero_()
 
     def move_rows(self, sources: Tensor, targets: Tensor, length: int) -> None:
         for layer in self.layers.values():
@@ -65,7 +80,7 @@ class Prefill:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stored = self.store.layer(layer.index, key, value)
         stored.prompt_keys[self.slots, :, self.positions] = key.transpose(0, 1)[self.places]
-        stored.prompt_values[self.slots, :, self.positions] = value.transpose(0, 1)[self.places]
+        stored.prompt_values[self.slots, :, self.positions] = value.transpose(0, 1)[self.places].to(key.dtype)
         return self.prompts.attend(layer, query, key, value)
 
 
@@ -91,41 +106,97 @@ class Decode:
     prompt_lengths: Tensor
     ages: Tensor
     """How many of its own tokens each row has stored."""
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+    _indices: dict[tuple[int, int], "_Indices"] = field(default_factory=dict)
+    _masks: dict[tuple[int, int | None], Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rows = torch.arange(len(self.ages), device=self.ages.device)
         self.positions = self.prompt_lengths + self.ages
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored, count = self.store.layers[layer.index], len(self.rows)
-        stored.keys[self.rows, :, self.ages] = key.transpose(0, 1)
-        stored.values[self.rows, :, self.ages] = value.transpose(0, 1)
-        prompts = slice(self.span.slots), slice(None), slice(self.span.prompts)
-        own = slice(count), slice(None), slice(self.span.ages)
+        stored, span, kv_heads = self.store.layers[layer.index], self.span, len(key)
+        index = self._indices.get((len(query), kv_heads)) or self._index(len(query), kv_heads)
+        stored.keys.flatten(0, 2).index_put_((index.new_places,), key)
+        stored.values.flatten(0, 2).index_put_((index.new_places,), value)
+        keys = stored.keys[: span.rows, :, : span.ages].flatten(0, 1)
+        prompt_keys, prompt_values = (
+            each[: span.slots, :, : span.prompts].flatten(0, 1) for each in (stored.prompt_keys, stored.prompt_values)
+        )
 
-        # The query heads that share a KV head act as that many queries: [rows, KV heads, sharing, D].
-        query = query.transpose(0, 1).unflatten(1, (len(key), -1)) * layer.scale
-        scores = [self._by_group(scores_of, query, stored.prompt_keys[prompts]), scores_of(query, stored.keys[own])]
-        masked = soft_cap(torch.cat(scores, -1), layer.softcap) + self._mask(layer.window)
-        weights = masked.softmax(-1).to(value.dtype)
-        on_prompt, on_own = weights.split([self.span.prompts, self.span.ages], -1)
-        output = self._by_group(torch.matmul, on_prompt, stored.prompt_values[prompts]) + on_own @ stored.values[own]
-        return output.flatten(1, 2)
+        # The query heads that share a KV head act as that many queries: [rows × KV heads, sharing, D].
+        query = query.transpose(0, 1).reshape(len(keys), -1, query.shape[-1])
+        on_prompt = index.by_row(scores_of(index.by_prompt(query), prompt_keys))
+        scores, mask = torch.cat([on_prompt, _few_scores(query, keys)], -1), self._mask(kv_heads, layer.window)
+        if layer.softcap is None:
+            scores = torch.add(mask, scores, alpha=layer.scale)
+        else:
+            scores = mask + soft_cap(scores * layer.scale, layer.softcap)
+        on_prompt, on_own = scores.softmax(-1).to(key.dtype).split_with_sizes([span.prompts, span.ages], -1)
+        output = index.by_row(torch.bmm(index.by_prompt(on_prompt), prompt_values))
+        if index.own_places is None:
+            output.baddbmm_(on_own, stored.values[: span.rows, :, : span.ages].flatten(0, 1))
+        else:
+            output += _weighted_sums(on_own, stored.values, *index.own_places)
+        return output.view(span.rows, -1, output.shape[-1])
 
-    def _by_group(self, times: Callable[[Tensor, Tensor], Tensor], rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its prompt's matrix, as one product a prompt."""
-        seated = rows[self.occupants].transpose(1, 2)  # [slots, KV heads, group size, sharing, width]
-        products = times(seated.flatten(2, 3), matrices)
-        return products.unflatten(2, seated.shape[2:4])[self.slots, :, self.members]
+    def _index(self, heads: int, kv_heads: int) -> "_Indices":
+        rows, kv = (torch.arange(count, device=self.ages.device) for count in (self.span.rows, kv_heads))
+        group_size, starts = self.occupants.shape[1], (rows[:, None] * kv_heads + kv) * self.store.new_tokens
+        own_places = None
+        if self.ages.is_cpu:
+            ages = torch.minimum(torch.arange(self.span.ages), self.ages[:, None])
+            places = (starts[..., None] + ages[:, None]).repeat_interleave(heads // kv_heads, 1).flatten()
+            own_places = places, torch.arange(0, len(places), self.span.ages)
+        self._indices[heads, kv_heads] = _Indices(
+            starts.T + self.ages,
+            own_places,
+            (self.occupants[:, None] * kv_heads + kv[:, None]).flatten(),
+            ((self.slots[:, None] * kv_heads + kv) * group_size + self.members[:, None]).flatten(),
+            group_size,
+        )
+        return self._indices[heads, kv_heads]
 
-    def _mask(self, window: int | None) -> Tensor:
-        if window not in self._masks:
+    def _mask(self, kv_heads: int, window: int | None) -> Tensor:
+        if (kv_heads, window) not in self._masks:
             in_prompt = torch.arange(self.span.prompts, device=self.ages.device)
             in_own = torch.arange(self.span.ages, device=self.ages.device)
             visible = torch.cat([in_prompt < self.prompt_lengths[:, None], in_own <= self.ages[:, None]], 1)
             if window is not None:
                 distances = [self.positions[:, None] - in_prompt, self.ages[:, None] - in_own]
                 visible &= torch.cat(distances, 1) < window
-            self._masks[window] = additive_mask(visible)[:, None, None]
-        return self._masks[window]
+            self._masks[kv_heads, window] = (
+                additive_mask(visible)[:, None].expand(-1, kv_heads, -1).reshape(len(visible) * kv_heads, 1, -1)
+            )
+        return self._masks[kv_heads, window]
+
+
+def _few_scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """With so few queries, a CPU is faster when the keys are on the left."""
+    return torch.bmm(keys, queries.mT).mT if keys.is_cpu else scores_of(queries, keys)
+
+
+def _weighted_sums(weights: Tensor, values: Tensor, places: Tensor, starts: Tensor) -> Tensor:
+    """The matmul of weights [B, N, K] and the values at `places`. A CPU's own takes twice as long for so few rows."""
+    narrow = weights.to(values.dtype).flatten()
+    sums = functional.embedding_bag(places, values.flatten(0, 2), starts, mode="sum", per_sample_weights=narrow)
+    return sums.view(*weights.shape[:2], -1)
+
+
+@dataclass(frozen=True)
+class _Indices:
+    """What all layers of a step share. With them, a group meets its prompt in one matmul for each KV head."""
+
+    new_places: Tensor
+    """Where each new key goes among all the stored ones. [KV heads, rows]."""
+    own_places: tuple[Tensor, Tensor] | None
+    """On a CPU, where each query's own values are, and where its run of them starts. Masked ones repeat its last."""
+    rows_of_prompts: Tensor
+    places_of_rows: Tensor
+    group_size: int
+
+    def by_prompt(self, rows: Tensor) -> Tensor:
+        """[rows × KV heads, sharing, W] → [slots × KV heads, group size × sharing, W]."""
+        return rows.index_select(0, self.rows_of_prompts).view(-1, self.group_size * rows.shape[1], rows.shape[2])
+
+    def by_row(self, groups: Tensor) -> Tensor:
+        """The other way."""
+        return groups.view(len(self.rows_of_prompts), -1, groups.shape[2]).index_select(0, self.places_of_rows)

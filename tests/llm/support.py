@@ -14,6 +14,9 @@ from rlhf.model.training import prepare
 CPU = torch.device("cpu")
 PROMPTS = [{"prompt": f"Count to {number} " + "!" * (number % 7)} for number in range(20)]
 SMALL = {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 9, "eval_limit": 0, "lr": 1e-2, "steps": 2}
+# For comparisons with an oracle, to more digits than half precision has. test_precision.py covers that.
+EXACT = {"dtype": "float32"}
+SMALL |= EXACT
 
 
 def varying(completion_ids, **_):

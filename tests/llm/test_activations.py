@@ -50,6 +50,7 @@ def test_gradients_are_the_same_bit_for_bit(family, dtype, monkeypatch):
 def test_a_llama_keeps_far_less(monkeypatch):
     lean, _ = kept_and_gradients(tiny_model())
     monkeypatch.setattr("rlhf.model.network.fewer_activations", nullcontext)
+    monkeypatch.setattr("rlhf.model.parity.fuse_layers", lambda *_: [])
     assert lean < 0.65 * kept_and_gradients(tiny_model())[0]
 
 

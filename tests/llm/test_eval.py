@@ -121,15 +121,15 @@ def test_a_mistake_is_named_before_any_weights_load(args, told, capsys):
 
 
 def test_chat_keeps_the_conversation_until_it_is_reset(monkeypatch, capsys):
-    prompts, generate = [], conversation.generate
+    prompts, generate = [], conversation.Engine.generate
 
-    def watched(network, requests, *rest, **options):
+    def watched(engine, requests, *rest, **options):
         prompts.append(tiny_tokenizer().decode(requests[0].prompt))
-        return generate(network, requests, *rest, **options)
+        return generate(engine, requests, *rest, **options)
 
-    monkeypatch.setattr(conversation, "generate", watched)
+    monkeypatch.setattr(conversation.Engine, "generate", watched)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"one\n\n{'x' * 600}\ntwo\n/reset\nthree\n"))
-    main(["chat", "tiny", "--temperature", "0", "--max-new-tokens", "5", "--system", "hush"])
+    main(["chat", "tiny", "--temperature", "0", "--max-new-tokens", "5", "--system", "hush", "--dtype", "float32"])
     start, model = "<s>s:hush</s>u:", talkative_model()
     first = tiny_tokenizer()(f"{start}one</s>a:", add_special_tokens=False, return_tensors="pt")["input_ids"]
     reply = model.generate(first, max_new_tokens=5)[0, first.shape[1] :].tolist()

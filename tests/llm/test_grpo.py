@@ -16,7 +16,6 @@ from classic.runtime.errors import RunStopped
 from rlhf.data.example import Example
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
-from rlhf.model.layers import frozen
 from tests.helpers import read_lines, without_times
 from tests.llm.support import (
     grpo_trainer,
@@ -239,14 +238,3 @@ def test_a_completion_stops_where_the_context_ends():
     given = objects(tiny_model("gpt2", max_position_embeddings=24), data=[{"prompt": "x" * 14}, {"prompt": "y"}])
     samples = read_lines(run_grpo(given).path / "samples.jsonl")
     assert max(row["tokens"] for row in samples if row["prompt"] != "y") == 4
-
-
-def test_in_bfloat16_the_sampler_sees_an_update_too_small_to_merge():
-    model = grpo_trainer(dtype="bfloat16", lora_rank=1, lora_alpha=1).network.model
-    layer = model.model.layers[0].mlp.up_proj
-    layer.base_layer.weight.data.fill_(1.0)
-    layer.lora_A.default.weight.data.copy_(torch.eye(1, 32))
-    layer.lora_B.default.weight.data.fill_(2**-10)
-    inputs = torch.tensor([[1.0, -1, *[0] * 30]]).bfloat16()
-    with frozen(model, torch.bfloat16):
-        assert (layer(inputs) == 2**-10).all()

@@ -23,11 +23,11 @@ from rlhf.model.chat import Codec
 from rlhf.model.loading import Pretrained
 from rlhf.preferences import agreement
 from tests.helpers import read_lines, without_times, write_lines
-from tests.llm.support import pairs, save_model, stock_score, tiny_classifier, trainer_of, watch_gradients
+from tests.llm.support import EXACT, pairs, save_model, stock_score, tiny_classifier, trainer_of, watch_gradients
 
 STAGES = {"reward": rlhf.RewardConfig, "sft": rlhf.SFTConfig, "dpo": rlhf.DPOConfig}
 TRAINERS = {"reward": RewardModel, "sft": SFT, "dpo": DPO}
-WHOLE = {"lora_rank": 0, "eval_limit": 0, "batch_size": 6}
+WHOLE = {"lora_rank": 0, "eval_limit": 0, "batch_size": 6} | EXACT
 
 
 def user(text):
@@ -39,7 +39,7 @@ def assistant(text):
 
 
 def run(stage, model=None, data=None, tokenizer=None, **settings):
-    config = STAGES[stage](**{"lr": 1e-2, "batch_size": 8} | settings)
+    config = STAGES[stage](**{"lr": 1e-2, "batch_size": 8} | EXACT | settings)
     given = {"model": tiny_model() if model is None else model, "tokenizer": tokenizer or tiny_tokenizer()}
     return getattr(rlhf, stage)(config, data=data or pairs(100), **given)
 
@@ -165,11 +165,13 @@ def test_a_resume_at_an_epochs_edge_changes_nothing(stage):
 )
 def test_a_reward_model_learns_and_stock_transformers_gives_its_scores(family, chat, lora_rank):
     folder = save_model("base", tiny_model(family, initializer_range=0.1), tiny_tokenizer(chat=chat))
-    trained = rlhf.reward(rlhf.RewardConfig(model=folder, lr=5e-3, epochs=3, lora_rank=lora_rank), data=pairs(100))
+    trained = rlhf.reward(
+        rlhf.RewardConfig(model=folder, lr=5e-3, epochs=3, lora_rank=lora_rank, **EXACT), data=pairs(100)
+    )
     assert trained.summary["before"]["accuracy"] == 0.5
     assert trained.summary["after"]["accuracy"] >= 0.9
     row = read_lines(trained.path / "evaluation/after.jsonl")[0]
-    (scored,) = rlhf.score(rlhf.ScoreConfig(reward=[str(trained.path)]), data=[row])
+    (scored,) = rlhf.score(rlhf.ScoreConfig(reward=[str(trained.path)], **EXACT), data=[row])
     for side in ("chosen", "rejected"):
         stock = stock_score(trained.model, row["prompt"][0]["content"], row[side]).item()
         assert row["scores"][side] == pytest.approx(stock, abs=1e-4) == scored[side]
@@ -183,6 +185,7 @@ def test_the_saved_head_is_the_trained_one_in_a_new_process():
         "-m",
         "rlhf",
         "score",
+        "--dtype=float32",
         "--reward",
         trained.path,
         "--data",
@@ -196,7 +199,7 @@ def test_the_saved_head_is_the_trained_one_in_a_new_process():
 def test_a_reward_model_trained_on_raw_text_is_scored_on_raw_text():
     trained = run("reward", steps=3, raw_text=True)
     row = read_lines(trained.path / "evaluation/after.jsonl")[0]
-    (scored,) = rlhf.score(rlhf.ScoreConfig(), data=[row], reward=trained.path)
+    (scored,) = rlhf.score(rlhf.ScoreConfig(**EXACT), data=[row], reward=trained.path)
     assert scored["chosen"] == pytest.approx(row["scores"]["chosen"], abs=1e-5)
 
 
@@ -335,7 +338,7 @@ def test_a_new_reward_model_is_read_at_the_end_of_the_turn_by_stock_transformers
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = template = tokenizer.chat_template.replace("eos_token }}", "eos_token + '\\n' }}")
     tokenizer.pad_token = tokenizer.eos_token
-    config = rlhf.RewardConfig(steps=2, lr=1e-2)
+    config = rlhf.RewardConfig(steps=2, lr=1e-2, **EXACT)
     run = rlhf.reward(config, model=tiny_model(), tokenizer=tokenizer, data=pairs(30))
     assert (tokenizer.chat_template, tokenizer.pad_token) == (template, "</s>")
 

@@ -7,13 +7,13 @@ from transformers import AutoModelForSequenceClassification
 import rlhf
 from benchmarks.tiny import tiny_tokenizer
 from tests.helpers import read_lines
-from tests.llm.support import objects, run_grpo, save_model, stock_score, tiny_classifier
+from tests.llm.support import EXACT, objects, run_grpo, save_model, stock_score, tiny_classifier
 
 ROWS = [{"prompt": "Say", "completion": text} for text in ("a", "a longer one", "with <pad> inside", "")]
 
 
 def scores(reward, rows=ROWS):
-    return [row["reward"] for row in rlhf.score(rlhf.ScoreConfig(), data=rows, reward=reward)]
+    return [row["reward"] for row in rlhf.score(rlhf.ScoreConfig(**EXACT), data=rows, reward=reward)]
 
 
 def stock_scores(folder, rows=ROWS):

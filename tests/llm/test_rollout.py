@@ -13,6 +13,7 @@ from rlhf.rollout import engine
 from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request, sample
 from rlhf.rollout.scheduler import Scheduler
+from rlhf.rollout.store import bytes_per_token
 from tests.llm.support import network_of
 
 FAMILIES = [*FAST_FAMILIES, *STOCK_FAMILIES]
@@ -93,7 +94,10 @@ def test_each_prompt_is_computed_once_and_rows_are_kept_full():
 def test_the_store_stays_within_its_budget(monkeypatch):
     network, stores = network_of(tiny_model()), []
     expected = tokens_of(generate(network, REQUESTS, 4, 1.0, STOPS))
-    budget, size_store = 100 * network.kv_bytes_per_token, engine.size_store
+    budget, size_store = (
+        100 * bytes_per_token(network.attention_shapes, network.dtype, network.device),
+        engine.size_store,
+    )
     monkeypatch.setattr(engine, "kv_budget", lambda network: budget)
     monkeypatch.setattr(engine, "size_store", lambda *args: stores.append(size_store(*args)) or stores[0])
     assert tokens_of(generate(network, REQUESTS, 4, 1.0, STOPS)) == expected

@@ -20,6 +20,7 @@ _ROLLOUTS = [*_CLASSIC, "--steps", 3000, "--save-every", 500, "--eval-every", 15
 JOBS = {
     "rlhf-grpo": [*RLHF["grpo"], *_EVERY, "--reward", "rewards.py:noisy", "--passes", 2],
     "rlhf-ppo": [*RLHF["ppo"], *_EVERY, "--reward", "scorer", "--minibatches", 2],
+    "rlhf-grpo-fp16": [*RLHF["grpo"], *_EVERY, "--dtype", "float16", "--lora-rank", 0],
     "rlhf-reward": [*RLHF["reward"], *_EVERY],
     "rlhf-sft": [*RLHF["sft"], *_EVERY, "--lora-rank", 0],
     "rlhf-dpo": [*RLHF["dpo"], *_EVERY],

@@ -17,7 +17,7 @@ from tests.llm.support import grpo_trainer, objects
 from tests.survival.jobs import RLHF, metrics, weights
 from tests.survival.processes import command
 
-STEADY = ["--steps", 2, "--adam-eps", 0.01]
+STEADY = ["--steps", 2, "--adam-eps", 0.01, "--dtype", "float32"]
 
 
 def run_out(*_):

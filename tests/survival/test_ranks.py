@@ -21,7 +21,7 @@ from tests.survival.jobs import RLHF, last_checkpoint, metrics, summary, weights
 from tests.survival.processes import LOOPBACK, Child, command, free_port, ranks, succeed
 
 # A large epsilon keeps Adam from blowing rounding up. With these micro-batches the processes' counts differ.
-STEADY = ["--steps", 2, "--adam-eps", 0.01, "--max-grad-norm", 0.5, "--micro-batch-tokens", 40]
+STEADY = ["--steps", 2, "--adam-eps", 0.01, "--max-grad-norm", 0.5, "--micro-batch-tokens", 40, "--dtype", "float32"]
 FULL = ["--lora-rank", 0]
 CASES = {
     **{f"{name}-lora": words for name, words in RLHF.items()},
