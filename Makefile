@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test kill-test lint benchmark gpu-check
+.PHONY: install demo test test-oldest test-newest kill-test lint benchmark gpu-check
 
 install: $(READY)
 
@@ -16,6 +16,13 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q --numprocesses 2 $(ARGS)
+
+# The two ends of pyproject.toml's version ranges, each in an environment of its own.
+test-oldest: PINS = --constraint constraints-oldest.txt
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --upgrade --upgrade-strategy eager $(PINS) --editable ".[dev]"
+	.venv-$*/bin/pytest -q --numprocesses 2 $(ARGS)
 
 # `make test` kills each trainer twice.
 kill-test: $(READY)

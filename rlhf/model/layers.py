@@ -56,14 +56,28 @@ def use_fast_matmuls(model: nn.Module) -> None:
         layer.forward = partial(_forward, layer)
 
 
-def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
+def _forward(layer: nn.Module, inputs: Tensor, *, adapted: bool = True) -> Tensor:
     dtype = compute_dtype(inputs)
     rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
-    output = linear(rows, *weight_and_bias(layer, dtype))
-    if isinstance(layer, LoraLinear):
-        # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
-        down, up = _adapter(layer)
-        output.addmm_(linear(rows, down.to(dtype)), up.T.to(dtype))
+    weight, bias = weight_and_bias(layer, dtype)
+    if not isinstance(layer, LoraLinear):
+        output = linear(rows, weight, bias)
+    elif dtype == torch.float32:
+        output = linear(rows, weight, bias)
+        if adapted:  # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
+            down, up = _adapter(layer)
+            output.addmm_(linear(rows, down), up.T)
+    else:
+        # A small update would round away if it were added to the base's rounded output, so it goes in first.
+        # With the adapter off the same kernel runs on zeros, which makes the KL exactly 0 before training.
+        if adapted:
+            down, up = _adapter(layer)
+            output = linear(linear(rows, down.to(dtype)), up.to(dtype))
+        else:
+            output = rows.new_zeros(len(rows), len(weight))
+        output.addmm_(rows, weight.T)
+        if bias is not None:
+            output += bias
     return output.view(*inputs.shape[:-1], output.shape[-1])
 
 
@@ -103,7 +117,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     adapted = [layer for layer in linear_layers(model) if isinstance(layer, LoraLinear)]
     try:
         for layer in adapted:
-            layer.forward = partial(_forward, layer.base_layer)
+            layer.forward = partial(_forward, layer, adapted=False)
         yield
     finally:
         for layer in adapted:

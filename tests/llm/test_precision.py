@@ -19,7 +19,7 @@ from rlhf.model import attention
 from rlhf.model.precision import rounded
 from rlhf.rollout import stock
 from rlhf.rollout.engine import generate
-from rlhf.rollout.sampling import Request
+from rlhf.rollout.weights import SamplingWeights
 from tests.helpers import read_lines, without_times
 from tests.llm.support import (
     CPU,
@@ -78,21 +78,26 @@ def test_an_update_below_bf16s_resolution_reaches_the_sampler_the_trainer_and_th
     trainer = grpo_trainer(objects(model), dtype="bfloat16", lora_rank=lora_rank, lora_alpha=4, max_grad_norm=1e9)
     for weight in trainer.learner.weights.values():
         weight.requires_grad_(weight.ndim > 1)  # Norms stay in fp32, so their updates would always show.
-    request = Request([1, 20, 21], 2)
-    ((before,),) = generate(trainer.network, [request], 1, 0, ())
-    text = [Continuation(request.prompt, before.tokens)]
-    trainer.learner.backward(-trainer.network.logprobs(text).sum())
-    trainer.learner.step(4e-3 if lora_rank else 1e-4)  # Half the gap between these weights is 1.2e-4.
+    network, text = trainer.network, [Continuation([1], [4 + place * 7 % 90 for place in range(200)])]
 
-    ((after,),) = generate(trainer.network, [request], 1, 0, ())
-    found = [sum(after.logprobs), trainer.network.logprobs(text).sum().item()]
+    @torch.no_grad()
+    def totals():
+        with SamplingWeights(network).in_use():
+            sampler = network.logprobs(text).sum().item()
+        return sampler, network.logprobs(text).sum().item()
+
+    _, start = totals()
+    trainer.learner.backward(-network.logprobs(text).sum())
+    trainer.learner.step(4e-4 if lora_rank else 1e-4)
+    found = totals()
     trainer.export(Path("exported"))
     exported = type(model).from_pretrained("exported")
-    found.append(network_of(exported, torch.bfloat16).logprobs(text).sum().item())
-    start = stock_logprobs(model, text).sum().item()
-    shift = stock_logprobs(exported, text).sum().item() - start
-    assert shift > 0.15
-    assert [each - start for each in found] == pytest.approx([shift] * 3, rel=0.25)
+    for old, new in zip(model.parameters(), exported.parameters(), strict=True):
+        assert torch.equal(old.bfloat16(), new.bfloat16())
+
+    shift = (stock_logprobs(exported, text) - stock_logprobs(model, text)).sum().item()
+    found += (network_of(exported, torch.bfloat16).logprobs(text).sum().item(),)
+    assert [each - start for each in found] == pytest.approx([shift] * 3, rel=0.15)
 
 
 @halves
