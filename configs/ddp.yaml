@@ -8,6 +8,6 @@ machine_rank: 0
 main_process_port: 29500
 rdzv_backend: static
 same_network: true
-# The trainers choose their own precision: bf16 on GPUs that have it. See --dtype.
+# The trainers choose their own precision: half precision wherever it is fast. See --dtype.
 mixed_precision: "no"
 use_cpu: false

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from rlhf.learner import Learner
+from rlhf.loss_scale import LossScale
 from rlhf.model.sharding import assembled
 from tests.helpers import ROOT, read_lines
 from tests.llm.support import save_model, talkative_model, tiny_classifier
@@ -86,6 +87,28 @@ def test_two_processes_give_the_gradient_of_one(case):
         if Path("one/samples.jsonl").exists():  # so the processes drew neither the same samples nor other ones
             texts = [[row["completion"] for row in read_lines(f"{each}/samples.jsonl")] for each in (run, "one")]
             assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("layout", ["--fsdp", "--no-fsdp"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.01)])
+def test_two_processes_give_the_gradient_of_one_in_half_precision(dtype, tolerance, layout):
+    """In fp16 this loss overflows at the first scale, so the processes must also agree to repeat the update."""
+    save_model("half", talkative_model(initializer_range=0.05).bfloat16())
+    words = [*RLHF["dpo"], *STEADY, "--model", "half", "--beta", 1000, "--steps", 1, "--dtype", dtype]
+    pair = ranks(watched_as_two, [*words, layout])
+    watched([*words, "--dtype", "float32"], "one")
+    succeed(pair)
+    expected, found = (
+        torch.cat([each.flatten() for each in torch.load(f"{run}-0.pt")[0]["gradients"].values()])
+        for run in ("one", "two")
+    )
+    assert (found - expected).norm() < tolerance * expected.norm()
+    if dtype == "float16":
+        assert last_checkpoint("two")["trainer"]["learner"]["loss_scale"]["factor"] < LossScale().factor
+
+
+def watched_as_two(words):
+    watched(words, "two")
 
 
 def test_a_run_resumes_on_other_numbers_of_processes_sharded_or_not():
