@@ -28,21 +28,23 @@ GPU: dict[str, Any] = {
 # A 135M model gets next to nothing right on GSM8K, which leaves it nothing to learn from.
 CPU: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "reward": ["gsm8k", "finished=0.1"],
+    # Left alone, this model talks itself out of right answers. Shorter replies are also quicker to train on.
+    "reward": ["gsm8k", "brevity=0.25"],
     "lora_rank": 8,
     "lr": 4e-4,
     "anneal_lr": True,
     "prompts_per_step": 8,
     "group_size": 8,
-    "steps": 20,
-    "max_new_tokens": 40,
+    "steps": 32,
+    "max_new_tokens": 256,
     "temperature": 0.7,
     "kl_coef": 0.0,
 }
-# Problems that take several steps need room to work them out.
+# Problems that take several steps need room to work them out, so brevity is not rewarded.
 CPU_OTHER_DATA: dict[str, Any] = CPU | {
     "prompt_suffix": ASK_FOR_MARK,
-    "max_new_tokens": 256,
+    "reward": ["gsm8k", "finished=0.1"],
+    "steps": 20,
     "prompts_per_step": 4,
     "eval_limit": 64,
 }

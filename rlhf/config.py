@@ -62,7 +62,7 @@ class ScoreConfig(ModelConfig, DataConfig):
     """Print the reward of each row, a line of JSON each."""
 
     reward: tuple[str, ...] = ()
-    """gsm8k, finished, file.py:function, a reward model, or CLASSIFIER:LABEL. Several add up; weigh one as R=0.2."""
+    """gsm8k, finished, brevity, file.py:function, a reward model, or CLASSIFIER:LABEL. They add up; weigh as R=0.2."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,4 +85,6 @@ def _recorded_dtype(config: ModelConfig) -> str | None:
     if not getattr(config, "resume", False) or not (out := getattr(config, "out", None)):
         return None
     file = Path(out, "config.json").expanduser()
-    return read_record(file).get("setup", {}).get("dtype") if file.is_file() else None
+    if not os.access(file, os.R_OK):  # If the folder is out of reach, claiming it says so.
+        return None
+    return read_record(file).get("setup", {}).get("dtype")

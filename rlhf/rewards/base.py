@@ -64,3 +64,12 @@ class Finished(Reward):
 
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
         return [float(reply.finished) for reply in replies]
+
+
+class Brevity(Reward):
+    """−1 for every hundred tokens. Weighed lightly beside a task's reward, it favours answers that do not ramble."""
+
+    name = "brevity"
+
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+        return [-len(reply.tokens) / 100 for reply in replies]

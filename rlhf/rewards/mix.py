@@ -9,14 +9,14 @@ from typing import Any
 from classic.runtime.errors import UserError
 from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
-from rlhf.rewards.base import Finished, Reply, Reward, TrainerState
+from rlhf.rewards.base import Brevity, Finished, Reply, Reward, TrainerState
 from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
 from rlhf.rewards.gsm8k import GSM8K
 
 # A model object is callable too.
 RewardSource = str | Path | RewardFunction | tuple[str | Path | RewardFunction, float]
 RewardSources = RewardSource | Sequence[RewardSource]
-BUILT_IN = {reward.name: reward for reward in (GSM8K, Finished)}
+BUILT_IN = {reward.name: reward for reward in (GSM8K, Finished, Brevity)}
 _EXPECTED = f"{', '.join(BUILT_IN)}, file.py:function, a reward model, or CLASSIFIER:LABEL"
 
 

@@ -136,7 +136,8 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
         # Few sizes, so that most rollouts can reuse the last one's graphs. cuBLAS is fastest on aligned ones.
         prompt_length, new_tokens = prompt_length + -prompt_length % 256, new_tokens + -new_tokens % 16
     # A group's last straggler holds its prompt's slot, so there are half as many slots again as groups.
-    slots_per_row = 1.5 / group_size
+    # A group of one has no straggler, and its spare slots only let several prompts be prefilled together.
+    slots_per_row = min(1.5 / group_size, 1.125)
     token_bytes = bytes_per_token(network.attention_shapes, network.dtype, network.device)
     row_bytes = token_bytes * (new_tokens + slots_per_row * prompt_length)
     rows = max(1, min(max_rows, len(requests) * group_size, int(kv_budget(network) / row_bytes)))

@@ -118,37 +118,41 @@ class Decode:
         stored.keys.flatten(0, 2).index_put_((index.new_places,), key)
         stored.values.flatten(0, 2).index_put_((index.new_places,), value)
         keys = stored.keys[: span.rows, :, : span.ages].flatten(0, 1)
-        prompt_keys, prompt_values = (
-            each[: span.slots, :, : span.prompts].flatten(0, 1) for each in (stored.prompt_keys, stored.prompt_values)
-        )
+        prompt_keys = stored.prompt_keys[: span.slots, :, : span.prompts].flatten(0, 1)
 
         # The query heads that share a KV head act as that many queries: [rows × KV heads, sharing, D].
         query = query.transpose(0, 1).reshape(len(keys), -1, query.shape[-1])
-        on_prompt = index.by_row(scores_of(index.by_prompt(query), prompt_keys))
-        scores, mask = torch.cat([on_prompt, _few_scores(query, keys)], -1), self._mask(kv_heads, layer.window)
+        on_prompt = index.by_row(_scores(index.by_prompt(query), prompt_keys))
+        scores, mask = torch.cat([on_prompt, _scores(query, keys)], -1), self._mask(kv_heads, layer.window)
         if layer.softcap is None:
             scores = torch.add(mask, scores, alpha=layer.scale)
         else:
             scores = mask + soft_cap(scores * layer.scale, layer.softcap)
         on_prompt, on_own = scores.softmax(-1).to(key.dtype).split_with_sizes([span.prompts, span.ages], -1)
-        output = index.by_row(torch.bmm(index.by_prompt(on_prompt), prompt_values))
+        if index.prompt_places is None:
+            prompt_values = stored.prompt_values[: span.slots, :, : span.prompts].flatten(0, 1)
+            output = index.by_row(torch.bmm(index.by_prompt(on_prompt), prompt_values))
+        else:
+            output = index.prompt_places.weighted_sums(on_prompt, stored.prompt_values)
         if index.own_places is None:
             output.baddbmm_(on_own, stored.values[: span.rows, :, : span.ages].flatten(0, 1))
         else:
-            output += _weighted_sums(on_own, stored.values, *index.own_places)
+            output += index.own_places.weighted_sums(on_own, stored.values)
         return output.view(span.rows, -1, output.shape[-1])
 
     def _index(self, heads: int, kv_heads: int) -> "_Indices":
         rows, kv = (torch.arange(count, device=self.ages.device) for count in (self.span.rows, kv_heads))
         group_size, starts = self.occupants.shape[1], (rows[:, None] * kv_heads + kv) * self.store.new_tokens
-        own_places = None
+        own_places = prompt_places = None
         if self.ages.is_cpu:
-            ages = torch.minimum(torch.arange(self.span.ages), self.ages[:, None])
-            places = (starts[..., None] + ages[:, None]).repeat_interleave(heads // kv_heads, 1).flatten()
-            own_places = places, torch.arange(0, len(places), self.span.ages)
+            own_places = _Places.of(starts, self.ages, self.span.ages, heads)
+            if group_size == 1:  # A larger group is better off reading its prompt once, in a matmul.
+                prompt_starts = (self.slots[:, None] * kv_heads + kv) * self.store.prompt_length
+                prompt_places = _Places.of(prompt_starts, self.prompt_lengths - 1, self.span.prompts, heads)
         self._indices[heads, kv_heads] = _Indices(
             starts.T + self.ages,
             own_places,
+            prompt_places,
             (self.occupants[:, None] * kv_heads + kv[:, None]).flatten(),
             ((self.slots[:, None] * kv_heads + kv) * group_size + self.members[:, None]).flatten(),
             group_size,
@@ -169,16 +173,30 @@ class Decode:
         return self._masks[kv_heads, window]
 
 
-def _few_scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """With so few queries, a CPU is faster when the keys are on the left."""
-    return torch.bmm(keys, queries.mT).mT if keys.is_cpu else scores_of(queries, keys)
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """With only a few queries, a CPU is faster when the keys are on the left."""
+    return torch.bmm(keys, queries.mT).mT if keys.is_cpu and queries.shape[1] < 8 else scores_of(queries, keys)
 
 
-def _weighted_sums(weights: Tensor, values: Tensor, places: Tensor, starts: Tensor) -> Tensor:
-    """The matmul of weights [B, N, K] and the values at `places`. A CPU's own takes twice as long for so few rows."""
-    narrow = weights.to(values.dtype).flatten()
-    sums = functional.embedding_bag(places, values.flatten(0, 2), starts, mode="sum", per_sample_weights=narrow)
-    return sums.view(*weights.shape[:2], -1)
+@dataclass(frozen=True)
+class _Places:
+    """Where each query's values are stored. A CPU sums them by index twice as fast as by a matmul of so few rows."""
+
+    indices: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, starts: Tensor, lasts: Tensor, width: int, heads: int) -> "_Places":
+        """From each run's start [rows, KV heads] and last position [rows]. Masked places repeat that, in the cache."""
+        positions = torch.minimum(torch.arange(width), lasts.clamp(min=0)[:, None])
+        indices = (starts[..., None] + positions[:, None]).repeat_interleave(heads // starts.shape[1], 1).flatten()
+        return cls(indices, torch.arange(0, len(indices), width))
+
+    def weighted_sums(self, weights: Tensor, values: Tensor) -> Tensor:
+        """[rows × KV heads, sharing, width] and the store's values → [rows × KV heads, sharing, D]."""
+        table, narrow = values.flatten(0, 2), weights.to(values.dtype).flatten()
+        sums = functional.embedding_bag(self.indices, table, self.offsets, mode="sum", per_sample_weights=narrow)
+        return sums.view(*weights.shape[:2], -1)
 
 
 @dataclass(frozen=True)
@@ -187,8 +205,8 @@ class _Indices:
 
     new_places: Tensor
     """Where each new key goes among all the stored ones. [KV heads, rows]."""
-    own_places: tuple[Tensor, Tensor] | None
-    """On a CPU, where each query's own values are, and where its run of them starts. Masked ones repeat its last."""
+    own_places: _Places | None
+    prompt_places: _Places | None
     rows_of_prompts: Tensor
     places_of_rows: Tensor
     group_size: int
@@ -199,4 +217,4 @@ class _Indices:
 
     def by_row(self, groups: Tensor) -> Tensor:
         """The other way."""
-        return groups.view(len(self.rows_of_prompts), -1, groups.shape[2]).index_select(0, self.places_of_rows)
+        return groups.reshape(len(self.rows_of_prompts), -1, groups.shape[2]).index_select(0, self.places_of_rows)

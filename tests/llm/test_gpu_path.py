@@ -130,7 +130,7 @@ def decode_step(network):
     for shape in network.attention_shapes:
         key = torch.zeros(shape.kv_heads, 1, shape.key_size, device=network.device)
         store.layer(shape.layer.index, key, key.to(network.dtype))
-    stepper = Stepper(network, store, 2, 1.0, 8)
+    stepper = Stepper(network, store, RECIPE["group_size"], 1.0, 8)
     with SamplingWeights(network).in_use(), torch.inference_mode(), network.autocast(), Kernels() as kernels:
         stepper.step(Span(4, 2, 16, 16))
     return kernels.counts

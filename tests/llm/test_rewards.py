@@ -176,3 +176,11 @@ def test_a_function_gets_the_columns_that_made_the_prompt_under_their_own_names(
         return [len(Question[0] + system[0])]
 
     assert scores(echo, [{"Question": "Why?", "system": "Hm", "completion": "So"}]) == [6]
+
+
+def test_brevity_costs_a_hundredth_per_token():
+    config, rows = (
+        rlhf.ScoreConfig(model=save_model("model"), reward=("brevity=0.5",)),
+        [{"prompt": "Hi", "completion": "four"}],
+    )
+    assert list(rlhf.score(config, data=rows)) == [{"reward": -0.02}]

@@ -127,7 +127,7 @@ def test_the_fast_linear_equals_torchs_to_the_second_derivative():
 
     assert_close(derivatives(matmul.linear), derivatives(torch.nn.functional.linear), atol=1e-3, rtol=1e-4)
     assert_close(
-        matmul.frozen_linear(*(each.detach() for each in operands[1:]))(operands[0].detach()),
+        matmul.frozen_linear(*(each.detach() for each in operands[1:]))[0](operands[0].detach()),
         matmul.linear(*operands).detach(),
     )
 
