@@ -13,6 +13,7 @@ from rlhf.model.chat import Codec
 from rlhf.model.layers import use_fp32
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
+from rlhf.model.parity import PROBE_TEXT, Measure
 from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
 
 
@@ -22,10 +23,12 @@ class Scorer:
     ) -> None:
         self.codec, self.is_decoder, self.has_new_head = codec, hasattr(model, "score"), False
         self._pad = model.config.get_text_config().pad_token_id
-        if not self.is_decoder:  # An encoder's head runs inside it, and may have norms or embeddings of its own.
+        measure: Measure = Network.states
+        if not self.is_decoder:  # An encoder's head runs inside it, and may need the tokens that end a text.
             model.float()
+            measure = lambda network, _: self._pooled(network, [codec.tokenizer.encode(PROBE_TEXT)])  # noqa: E731
         self.network = prepare(
-            model, cluster.device, cluster.dtype, Network.states, tokenizer=codec.tokenizer, trained_by=trained_by
+            model, cluster.device, cluster.dtype, measure, tokenizer=codec.tokenizer, trained_by=trained_by
         )
         for layer in _head_layers(model):
             use_fp32(layer)  # Two close scores would round to a tie in half precision.
@@ -65,9 +68,13 @@ class Scorer:
         """→ [B, labels] in fp32."""
         if self.is_decoder:
             return self.network.model.score(self.features(sequences))
-        tokens, mask = self.network.pad(sequences, self._pad or 0)  # an encoder pools in its own way
-        with self.network.autocast():
-            return self.network.whole_model(input_ids=tokens, attention_mask=mask).logits.float()
+        return self._pooled(self.network, sequences)
+
+    def _pooled(self, encoder: Network, sequences: Sequence[Tokens]) -> Tensor:
+        """An encoder pools in its own way."""
+        tokens, mask = encoder.pad(sequences, self._pad or 0)
+        with encoder.autocast():
+            return encoder.whole_model(input_ids=tokens, attention_mask=mask).logits.float()
 
     def features(self, sequences: Sequence[Tokens]) -> Tensor:
         """A decoder's state at its last token that is not the pad, where stock transformers reads it. → [B, H]."""

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from classic.runtime.errors import UserError
+from classic.runtime.errors import UserError, first_line
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
 from rlhf.cluster import Cluster
@@ -15,6 +15,7 @@ from rlhf.config import TrainConfig
 from rlhf.group import Continuation
 from rlhf.model import flex
 from rlhf.model.layers import linear_layers, narrow_weights
+from rlhf.model.memory import is_out_of_memory
 from rlhf.model.network import Network
 from rlhf.model.parity import PROBE_TEXT, Measure, choose_path, flex_obstacle, probe_of
 from rlhf.model.precision import dtype_name, keep_rounded_copies
@@ -45,8 +46,8 @@ def prepare(
     probe = probe_of(tokenizer.encode(PROBE_TEXT) if tokenizer else list(range(3, 14)))
     obstacle = choose_path(network, probe, measure)
     name = model.name_or_path or type(model).__name__
-    if dtype == torch.float16 and _overflows(network, probe, measure):
-        say(f"{name} overflows float16.")
+    if dtype != torch.float32 and (failure := _half_precision_failure(network, probe, measure)):
+        say(f"{name} cannot run in {dtype_name(dtype)}: {failure}.")
         network.dtype = torch.float32
         model.float()
     path = f"the stock path, as {obstacle}" if obstacle else "the fast path"
@@ -60,9 +61,14 @@ def prepare(
 
 
 @torch.no_grad()
-def _overflows(network: Network, probe: list[Continuation], measure: Measure) -> bool:
-    """Some models that were trained in bf16, such as Gemma 3, have activations beyond fp16's 65,504."""
-    return not measure(network, probe).isfinite().all()
+def _half_precision_failure(network: Network, probe: list[Continuation], measure: Measure) -> str | None:
+    """Some models have activations beyond fp16's 65,504, and some have layers that fail under autocast."""
+    try:
+        return None if measure(network, probe).isfinite().all() else "its activations overflow"
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return first_line(error)
 
 
 def _make_trainable(model: PreTrainedModel, config: TrainConfig) -> PeftModel | None:

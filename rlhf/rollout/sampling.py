@@ -53,7 +53,8 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
     else:
         tokens = _invert(_in_blocks(probabilities), uniforms)
     tokens = tokens.clamp(max=logits.shape[-1] - 1)  # Only logits that are not finite lead past the end.
-    return tokens, probabilities.gather(-1, tokens).log()
+    # A GPU's parallel sums can round their way to a token whose probability has underflowed.
+    return tokens, probabilities.gather(-1, tokens).clamp_(min=torch.finfo(torch.float32).tiny).log_()
 
 
 def _in_blocks(probabilities: Tensor) -> Tensor:

@@ -143,3 +143,15 @@ def test_a_model_that_does_something_unknown_to_its_logits_takes_the_stock_path(
     assert not network.packed
     assert "stock path" in capsys.readouterr().err
     assert_close(network.logprobs(CONTINUATIONS), stock_logprobs(model, CONTINUATIONS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3_text"])
+def test_norms_and_rotary_embeddings_are_fused_without_touching_other_models(family):
+    def operators(run):
+        with torch.profiler.profile() as profile:
+            run(CONTINUATIONS[:1])
+        return {event.name for event in profile.events()}
+
+    stock = tiny_model(family)
+    fused, plain = operators(network_of(stock).logprobs), operators(lambda texts: stock_logprobs(stock, texts))
+    assert {"_RMSNorm", "_Rotation"} <= fused - plain

@@ -5,18 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
 from benchmarks.gpu_check import check_parity, stock_logprobs
 from benchmarks.tiny import FAST_FAMILIES, tiny_model, tiny_tokenizer
+from classic.runtime.seeding import seeded
 from rlhf import devices, loss_scale
 from rlhf.group import Continuation
 from rlhf.model import attention
 from rlhf.model.precision import rounded
+from rlhf.model.training import prepare
 from rlhf.rollout import stock
 from rlhf.rollout.engine import generate
 from rlhf.rollout.weights import SamplingWeights
@@ -40,6 +44,7 @@ from tests.llm.test_packing import CONTINUATIONS
 from tests.llm.test_ppo import digits, ppo_trainer
 from tests.llm.test_rollout import REQUESTS, STOPS
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HALVES = ["bfloat16", "float16"]
 halves = pytest.mark.parametrize("dtype", HALVES)
 
@@ -171,14 +176,16 @@ def test_an_update_that_overflows_is_repeated_at_a_lower_scale():
 
 
 def test_a_gradient_that_no_scale_mends_is_left_to_the_guard():
-    assert not scaled_gradient("float16", torch.nan)[0].isfinite().all()
+    gradient, scale = scaled_gradient("float16", torch.nan)
+    assert not gradient.isfinite().all()
+    assert scale.factor == loss_scale.LossScale().factor
 
 
 def test_a_model_that_overflows_fp16_runs_in_fp32(capsys):
     model = tiny_model()
     model.model.layers[0].mlp.down_proj.weight.data *= 1e5
     network = network_of(model, torch.float16)
-    assert "overflows float16" in capsys.readouterr().err
+    assert "its activations overflow" in capsys.readouterr().err
     assert_close(network.logprobs(CONTINUATIONS), stock_logprobs(model, CONTINUATIONS), atol=1e-4, rtol=0)
 
 
@@ -217,6 +224,23 @@ def test_a_reward_model_runs_in_half_precision_with_its_head_in_fp32(family, dty
 
 
 @halves
+@pytest.mark.parametrize("family", ["deberta", "deberta-v2", "roberta", "modernbert"])
+def test_every_encoder_scores_near_fp32_or_in_it(family, dtype):
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    tokens = {"vocab_size": len(tiny_tokenizer()), "pad_token_id": 0, "pooler_hidden_size": 32}
+    with seeded(0):
+        model = AutoModelForSequenceClassification.from_config(
+            AutoConfig.for_model(family, num_labels=1, **shape, **tokens)
+        )
+    folder = save_model("scorer", model, tiny_tokenizer(chat=False))
+    half, exact = (
+        [row["chosen"] for row in rlhf.score(rlhf.ScoreConfig(dtype=each), data=pairs(), reward=folder)]
+        for each in (dtype, "float32")
+    )
+    assert half == pytest.approx(exact, abs=0.05 * max(map(abs, exact)))
+
+
+@halves
 @pytest.mark.parametrize("saved_in", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("family", ["qwen3_moe", "olmo2", "gemma3_text", "gpt_neox", "bloom", "mamba"])
@@ -244,6 +268,18 @@ def test_the_probe_sees_a_slightly_wrong_attention_scale_in_bf16(monkeypatch):
     assert network.model.lm_head.weight.dtype == torch.bfloat16
     monkeypatch.setattr(attention, "Layer", lambda index, scale, *rest: layer(index, 1.02 * scale, *rest))
     assert not network_of(model, torch.bfloat16).packed
+
+
+@pytest.mark.skipif(not try_to_load_from_cache(SMOLLM2, "model.safetensors"), reason="tests download nothing")
+def test_the_probe_tells_right_from_wrong_on_trained_weights_in_bf16(monkeypatch):
+    def is_packed():
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
+        return prepare(model, CPU, torch.bfloat16, tokenizer=AutoTokenizer.from_pretrained(SMOLLM2)).packed
+
+    assert is_packed()
+    layer = attention.Layer
+    monkeypatch.setattr(attention, "Layer", lambda index, scale, *rest: layer(index, 1.02 * scale, *rest))
+    assert not is_packed()
 
 
 def test_the_probe_sees_an_adapter_that_is_applied_wrongly(monkeypatch):

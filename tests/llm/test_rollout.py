@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from benchmarks.gpu_check import stock_logprobs
@@ -65,6 +67,19 @@ def test_a_token_of_probability_zero_is_never_drawn():
     tokens, logprobs = sample(logits, torch.tensor([[0.0, 1 - 2**-24]]), 0.5)
     assert tokens.tolist() == [[1, 2]]
     assert logprobs[0, 1].item() == pytest.approx(-0.1269, abs=1e-4)
+
+
+@given(st.sampled_from([5, 128, 129, 1000]), st.integers(0, 2**16))
+def test_drawing_by_blocks_inverts_the_whole_distribution(vocabulary, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits, uniforms = 3 * torch.randn(2, vocabulary, generator=generator), torch.rand(2, 50, generator=generator)
+    logits[:, 1::3], uniforms[:, 0], uniforms[:, 1] = -torch.inf, 0, 1 - 2**-24
+    tokens, logprobs = sample(logits, uniforms, 1.0)
+    probabilities = logits.double().softmax(-1)
+    ends, drawn = probabilities.cumsum(-1).gather(1, tokens), probabilities.gather(1, tokens)
+    assert ((ends - drawn - 1e-6 <= uniforms) & (uniforms <= ends + 1e-6)).all()
+    assert_close(logprobs, drawn.log().float())
+    assert torch.equal(sample(logits, uniforms[:, :1], 0)[0][:, 0], logits.argmax(-1))
 
 
 @pytest.mark.parametrize("max_rows", [1, 2, 7])
