@@ -92,11 +92,7 @@ class Evaluation:
             start = self.model.pretrained.start
             if not self.config.sampling_temperature and (self.baseline or start):  # greedy replies say nothing of a KL
                 samples = self._collect(collector, range(min(KL_PROMPTS, len(self.table))), 1.0)
-            texts = [sample.continuation for sample in samples] if self.baseline or start else []
-            batches = MicroBatcher(self.config.micro_batch_tokens).split(
-                [[text] for text in texts], [collector.network]
-            )
-            own = [(texts[batch], self._logprobs(collector, texts[batch])) for batch in batches]
+            own = self._by_micro_batch(collector, samples) if self.baseline or start else []
             del collector  # one model is in memory at a time
 
             result = self._figures(rows) | {"kl": None} | ({"caveat": self.caveat} if self.caveat else {})
@@ -165,6 +161,14 @@ class Evaluation:
                 figures[f"{name}_low"], figures[f"{name}_high"] = mean_interval(values[scored], self.prompts[scored])
         scores = np.array(column(rows, "accuracy" if "accuracy" in figures else "reward"), float)
         return figures | dict(_best_of_k(scores.reshape(-1, self.config.group_size)))
+
+    def _by_micro_batch(
+        self, collector: Collector, samples: Sequence[Sample]
+    ) -> list[tuple[list[Continuation], Tensor]]:
+        """Each micro-batch's texts, with the model's log-probs of them."""
+        texts = [sample.continuation for sample in samples]
+        batches = MicroBatcher(self.config.micro_batch_tokens).split([[text] for text in texts], [collector.network])
+        return [(texts[batch], self._logprobs(collector, texts[batch])) for batch in batches]
 
     @torch.no_grad()
     def _logprobs(self, collector: Collector, texts: Sequence[Continuation]) -> Tensor:

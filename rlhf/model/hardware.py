@@ -51,7 +51,7 @@ def micro_batch_budget(networks: Sequence[Network], shared_prefix: int) -> int:
 
 def _bytes_a_token(network: Network) -> float:
     config = network.model.config.get_text_config()
-    # What is kept for the backward pass is close to 1.3 times the products' inputs and outputs.
+    # What is kept for the backward pass is close to 1.3 times the matmuls' inputs and outputs.
     floats = 1.3 * network.footprint.widths
     if network.recomputes:
         floats = floats / config.num_hidden_layers + config.num_hidden_layers * config.hidden_size

@@ -19,7 +19,7 @@ ADAPTER = "default"
 
 
 def linear_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """The outermost layers that are plain matrix products. A subclass may do more, and is left alone."""
+    """The outermost layers that are plain matmuls. A subclass may do more, and is left alone."""
     for child in model.children():
         if type(child) in (nn.Linear, Conv1D, LoraLinear):
             yield child

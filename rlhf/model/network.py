@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
     held: int
     """Bytes for the weights, with gradients, Adam's moments and a reference or inference copy."""
     widths: int
-    """The inputs and outputs of all the trunk's products, for one token."""
+    """The inputs and outputs of all the trunk's matmuls, for one token."""
 
 
 @dataclass

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from rlhf.model.network import Network
+from rlhf.rollout.decode import Decode
 from rlhf.rollout.sampling import sample
 from rlhf.rollout.scheduler import Stream
-from rlhf.rollout.store import Decode, KVStore, Span
+from rlhf.rollout.store import KVStore, Span
 
 
 class Stepper:
