@@ -40,13 +40,14 @@ CPU: dict[str, Any] = {
     "temperature": 0.7,
     "kl_coef": 0.0,
 }
-# Problems that take several steps need room to work them out, so brevity is not rewarded.
+# Problems that take several steps need room, so brevity is not rewarded. Nor is the mark asked for: with
+# ASK_FOR_MARK, a quarter of SmolLM2-360M's replies never end, and it gets fewer right.
 CPU_OTHER_DATA: dict[str, Any] = CPU | {
-    "prompt_suffix": ASK_FOR_MARK,
-    "reward": ["gsm8k", "finished=0.1"],
-    "steps": 20,
-    "prompts_per_step": 4,
-    "eval_limit": 64,
+    "reward": ["gsm8k"],
+    "lr": 2e-4,
+    "prompts_per_step": 12,
+    "max_new_tokens": 400,
+    "eval_limit": 1319,
 }
 
 

@@ -62,4 +62,5 @@ def _bytes_a_token(network: Network) -> float:
 def kv_budget(network: Network) -> int:
     """Bytes for the keys and values of a rollout."""
     half = spare_bytes([network]) // 2
-    return half if network.device.type == "cuda" else min(half, 3 * _GB // 2)
+    # A CPU shares its memory with everything else on the machine.
+    return half if network.device.type == "cuda" else min(half, total_bytes(network.device) // 6)
