@@ -16,6 +16,7 @@ from classic.runtime.config import GIVEN
 from classic.runtime.secrets import redact
 from classic.runtime.terminal import name_of
 from rlhf.config import (
+    KIND_OF_DATA,
     ChatConfig,
     DataConfig,
     DPOConfig,
@@ -24,6 +25,7 @@ from rlhf.config import (
     ModelConfig,
     OnlineConfig,
     PPOConfig,
+    PreviewConfig,
     RewardConfig,
     ScoreConfig,
     SFTConfig,
@@ -156,16 +158,25 @@ def bundled_data(name: Literal["word_problems", "reviews"]) -> str:
 
 
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:
-    """The rows as the trainers read them."""
+    """The rows as the trainers read them. A `PreviewConfig` with a model gives the text that the model would see."""
+    if isinstance(config, PreviewConfig) and config.model:
+        from rlhf.preview import rendered_rows
+
+        return rendered_rows(config, data)
+
     from rlhf.data.intake import read_examples
 
-    return (example.as_row() for example in read_examples(config, None, data))
+    trainer, limit = (config.trainer, config.limit) if isinstance(config, PreviewConfig) else (None, None)
+    examples = read_examples(config, KIND_OF_DATA[trainer] if trainer else None, data)
+    # The rows past the limit are still read, so that the report on stderr is of them all.
+    return (example.as_row() for index, example in enumerate(examples) if limit is None or index < limit)
 
 
 def score(
     config: ScoreConfig, *, data: DataSource | None = None, reward: RewardSources | None = None
 ) -> Iterator[dict[str, float | None]]:
     """`{"reward": x}` for each row with a completion, or `{"chosen": x, "rejected": y}` for each pair."""
+    from rlhf.data.example import Message, text_of
     from rlhf.data.intake import read_replies
     from rlhf.rewards.base import NoTokens, Reply
     from rlhf.rewards.mix import RewardMix
@@ -179,12 +190,12 @@ def score(
 
         tokenizer = Pretrained(config.model, config.trust_remote_code).tokenizer()
 
-    def tokens(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False) if tokenizer else NoTokens()
+    def tokens(reply: list[Message]) -> list[int]:
+        return tokenizer.encode(text_of(reply), add_special_tokens=False) if tokenizer else NoTokens()
 
     examples = iter(table)
     while batch := list(islice(examples, 256)):
-        scores = iter(rewards.score([Reply(each, text, tokens(text)) for each in batch for text in each.replies]))
+        scores = iter(rewards.score([Reply(each, reply, tokens(reply)) for each in batch for reply in each.replies]))
         for example in batch:
             names = ("chosen", "rejected") if len(example.replies) == 2 else ("reward",)
             yield {name: next(scores).total for name in names}

@@ -1,19 +1,18 @@
 """The `rlhf` command."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from classic.runtime.cli import Command, dispatch, named_positionals, parse_flags, report_command
-from classic.runtime.terminal import is_main_process
+from classic.runtime.terminal import is_main_process, readable_json
 from rlhf import api
 from rlhf.config import (
     ChatConfig,
-    DataConfig,
     DPOConfig,
     EvalConfig,
     GRPOConfig,
     PPOConfig,
+    PreviewConfig,
     RewardConfig,
     ScoreConfig,
     SFTConfig,
@@ -30,8 +29,8 @@ def trainer(name: str, settings: type[TrainConfig], train: Callable[[Any], objec
 
 
 def data(args: list[str]) -> None:
-    """Print rows as the trainers read them."""
-    _print_lines(api.read_data(parse_flags(DataConfig, named_positionals("--data", args), prog="rlhf data")))
+    """Print rows as the trainers read them, or as a model would see them."""
+    _print_lines(api.read_data(parse_flags(PreviewConfig, named_positionals("--data", args), prog="rlhf data")))
 
 
 def score(args: list[str]) -> None:
@@ -65,4 +64,4 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def _print_lines(rows: Iterable[dict[str, Any]]) -> None:
     for row in rows:
-        print(json.dumps(row, default=str))
+        print(readable_json(row))

@@ -21,12 +21,12 @@ from classic.runtime.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Settings):
-    """Print rows as the trainers read them."""
+    """The settings of any command that reads rows."""
 
     data: str = ""
     """A file, a folder with train.* and test.*, or a Hub id (ID, ID:CONFIG, ID:CONFIG@SPLIT)."""
     columns: tuple[str, ...] = ()
-    """Your own column names, as in: prompt=Frage answer=Loesung."""
+    """Your own column names, as in: prompt=Frage answer=Loesung. `label=` says that no column has that meaning."""
     prompt_suffix: str = ""
     """Text to add to the end of every prompt, such as how to mark the answer."""
 
@@ -36,7 +36,7 @@ class ModelConfig(Settings):
     """The settings of any command that runs a model."""
 
     model: str = ""
-    """A Hub id, a model folder, an adapter folder or a run folder. `score` takes only its tokenizer."""
+    """A Hub id, a model folder, an adapter folder or a run folder. `score` and `data` take only its tokenizer."""
     raw_text: bool = False
     """Give the model plain text, without its chat template."""
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
@@ -47,6 +47,8 @@ class ModelConfig(Settings):
     """CPU threads for each process. 0 shares out the cores."""
     template_kwargs: str = "{}"
     """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
+    chat_template: str = ""
+    """A Jinja file, or a model's folder or Hub id, whose chat template takes the place of the model's own."""
     micro_batch_tokens: Count = 0
     """Tokens a forward pass. 0 chooses by memory. It changes the result only by rounding."""
     trust_remote_code: bool = False
@@ -57,12 +59,33 @@ class ModelConfig(Settings):
         return json_object("template_kwargs", self.template_kwargs)
 
 
+KIND_OF_DATA: dict[str, Literal["prompts", "completions", "pairs"]] = {
+    "sft": "completions",
+    "dpo": "pairs",
+    "reward": "pairs",
+    "grpo": "prompts",
+    "ppo": "prompts",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewConfig(ModelConfig, DataConfig):
+    """Print rows as the trainers read them, or with --model the text that it would see and the spans in the loss."""
+
+    trainer: Literal["sft", "dpo", "reward", "grpo", "ppo"] | None = None
+    """Whose view to show. Default: sft with --model, and otherwise the most that the rows offer."""
+    limit: PositiveCount | None = None
+    """The most rows to print. Default: all."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScoreConfig(ModelConfig, DataConfig):
     """Print the reward of each row, a line of JSON each."""
 
     reward: tuple[str, ...] = ()
-    """gsm8k, finished, brevity, file.py:function, a reward model, or CLASSIFIER:LABEL. They add up; weigh as R=0.2."""
+    """gsm8k, math, finished, brevity, file.py:function, a reward model, or CLASSIFIER:LABEL.
+
+    Several add up. Give one a weight as in brevity=0.2."""
 
 
 @dataclass(frozen=True, kw_only=True)

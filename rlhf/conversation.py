@@ -14,11 +14,15 @@ from classic.runtime.errors import UserError
 from classic.runtime.terminal import printable, say
 from rlhf.cluster import Cluster
 from rlhf.config import ChatConfig
-from rlhf.data.example import Example, Message
+from rlhf.data.example import Example, Message, text_of
+from rlhf.data.table import Table as Examples
 from rlhf.model.chat import Codec
+from rlhf.model.coverage import cover
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
 from rlhf.model.policy import load_writer, stop_tokens
+from rlhf.model.replies import ReplyReader
+from rlhf.model.views import ROLLOUT
 from rlhf.rollout.engine import Engine
 from rlhf.rollout.sampling import Completion, Request
 
@@ -35,23 +39,30 @@ class Speaker:
     shown: str = ""
 
     def __post_init__(self) -> None:
-        self.engine = Engine(self.network)
+        self.codec, _ = cover(self.codec, ROLLOUT, Examples.of([self.asking("Hello")]))
+        self.engine, self.reader = Engine(self.network), ReplyReader(self.codec)
+
+    def asking(self, text: str) -> Example:
+        system = [{"role": "system", "content": self.config.system}] if self.config.system else []
+        messages = [*system, *self.history, {"role": "user", "content": text}]
+        return Example("This conversation", messages, conversational=True)
 
     def request(self, text: str, turn: int) -> Request:
-        system = [{"role": "system", "content": self.config.system}] if self.config.system else []
-        example = Example("This conversation", [*system, *self.history, {"role": "user", "content": text}])
-        prompt = self.codec.prompt(example, self.network.context_length)
+        prompt = self.codec.prompt(self.asking(text), self.network.context_length)
         return Request.within(self.network.context_length, prompt, self.config.max_new_tokens, (self.config.seed, turn))
 
     def answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
+        message: Message = {}
+
         def watch(groups: list[list[Completion]]) -> None:
-            self.shown = self.codec.reply(groups[0][0].tokens, groups[0][0].finished)
+            message.update(self.reader.message(request.prompt, groups[0][0].tokens, groups[0][0].finished))
+            self.shown = text_of([message])
             redraw()
 
         stops = stop_tokens(self.network, self.codec.tokenizer)
         watch(groups := self.engine.generate([request], 1, self.config.temperature, stops, watch=watch))
         if self.codec.is_chat:  # any other model continues each line on its own
-            self.history += [{"role": "user", "content": text}, {"role": "assistant", "content": self.shown}]
+            self.history += [{"role": "user", "content": text}, message]
         if not groups[0][0].finished:
             self.shown += " […]"
 

@@ -27,10 +27,12 @@ from rlhf.data.sources import DataSource
 from rlhf.data.table import Table
 from rlhf.group import Continuation
 from rlhf.model.batching import MicroBatcher
-from rlhf.model.chat import Codec, check_prompts_fit
+from rlhf.model.chat import Codec
+from rlhf.model.coverage import cover
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import context_length
 from rlhf.model.policy import load_writer
+from rlhf.model.views import ROLLOUT, check_prompts_fit
 from rlhf.rewards.mix import RewardSources, mean, reward_and_judge
 from rlhf.rollout.assessment import DECIDING, TEXTS, compare_replies, figures_of
 from rlhf.rollout.collector import Collector, Sample
@@ -121,7 +123,10 @@ class Evaluation:
             raise UserError(f"--{name} is a reward model or classifier. It should be a causal language model.")
         is_ours = name == "model" or not isinstance(source, str)
         codec = Codec.of(self.config, pretrained, self.inputs.get("tokenizer") if is_ours else None)
-        check_prompts_fit(self.table, codec, context_length(pretrained.config))
+        codec, (renderable,) = cover(codec, ROLLOUT, self.table)
+        if name != "start":  # The start is loaded last, and only reads the replies.
+            self.table = renderable
+        check_prompts_fit(renderable, codec, context_length(pretrained.config))
         return _Contestant(name, pretrained, codec)
 
     def _collector(self, contestant: _Contestant) -> Collector:

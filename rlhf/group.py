@@ -1,5 +1,6 @@
 """The unit of data: a group is a prompt and its continuations, kept side by side in a list."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 Tokens = list[int]
@@ -30,7 +31,7 @@ Unit = list[Continuation]
 """Continuations that one term of a loss needs together, such as the two sides of a pair."""
 
 
-def shared_length(first: Tokens, second: Tokens) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many tokens two sequences begin with in common."""
     differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

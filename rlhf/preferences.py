@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from classic.runtime.statistics import Calibration, mean_interval, wins
-from rlhf.data.example import Example
+from rlhf.data.example import Example, text_of
 
 
 def agreement(examples: Sequence[Example], chosen: np.ndarray, rejected: np.ndarray) -> dict[str, float | None]:
     """Accuracy with its 95% interval, calibration, and what length alone has to do with it."""
     right = wins(chosen, rejected)
     low, high = mean_interval(right, np.array([each.prompt_key() for each in examples], np.uint64))
-    lengths = np.array([[len(reply) for reply in each.replies] for each in examples]).T
+    lengths = np.array([[len(text_of(reply)) for reply in each.replies] for each in examples]).T
     # Within pairs and about zero, so that it does not matter which reply is called the first.
     by_score, by_length = chosen - rejected, np.log1p(lengths[0]) - np.log1p(lengths[1])
     spread = np.linalg.norm(by_score) * np.linalg.norm(by_length)

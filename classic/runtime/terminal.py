@@ -1,16 +1,29 @@
 """Messages for people. They go to stderr, which leaves stdout to results."""
 
+import json
 import os
 import re
 import sys
 from collections.abc import Mapping
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Beyond those that JSON escapes: other controls, line separators, overrides of direction, and halves of characters.
+_UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from data or a model cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def readable_json(value: object) -> str:
+    """One line of JSON for stdout, with text in any script left as it is, unless stdout cannot carry it."""
+    if (text := _to_json(value)).isascii():
+        return text.replace("\x7f", "\\u007f")
+    if "utf" not in (sys.stdout.encoding or "utf").lower():
+        return json.dumps(value, default=str)
+    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def is_main_process() -> bool:

@@ -85,6 +85,8 @@ class ModelTrainer(Trainer):
             "dtype": dtype_name(cluster.dtype),
             "path": "fast" if network.packed else "stock",
         }
+        if codec.writes_the_date:
+            self.setup["template_date"] = codec.date.isoformat()
         if cluster.size > 1:
             layout = "a shard of every weight (FSDP2)" if cluster.shards else "a whole model"
             say(f"{cluster.size} processes, each with {layout}.")

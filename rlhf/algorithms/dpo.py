@@ -1,6 +1,7 @@
 """DPO (Rafailov et al. 2023): Bradley-Terry on the implicit reward β log(current / reference)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +16,23 @@ from rlhf.data.example import Example
 from rlhf.data.table import Table
 from rlhf.dispatcher import Measures
 from rlhf.group import Continuation, Unit
+from rlhf.model import views
 from rlhf.model.chat import Codec
 from rlhf.model.policy import Policy
 
 _UNKNOWN = 1.0  # which no log-prob is
 
 
+@dataclass(frozen=True)
+class ReplyTurn(Continuation):
+    """One of the assistant's turns in a reply. A reply that calls tools has several."""
+
+    is_chosen: bool
+
+
 def both_replies(codec: Codec, example: Example) -> Unit:
-    return [codec.continuation(example.prompt, reply, example.place) for reply in example.replies]
+    chosen, rejected = (map(codec.continuation, turns) for turns in views.turns_by_reply(codec, example))
+    return [ReplyTurn(turn.prompt, turn.tokens, side is chosen) for side in (chosen, rejected) for turn in side]
 
 
 class DPO(OfflineTrainer):
@@ -30,7 +40,7 @@ class DPO(OfflineTrainer):
 
     def __init__(self, config: DPOConfig, cluster: Cluster, inputs: Inputs) -> None:
         pretrained = pretrained_model(config, inputs)
-        codec, data = load_data(config, inputs, pretrained, "pairs", both_replies)
+        codec, data = load_data(config, inputs, pretrained, views.DPO, both_replies)
         self.policy = Policy(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.policy.network)
         # The reference's log-probs of each row's two replies, so that no later epoch or evaluation computes them.
@@ -52,15 +62,16 @@ class DPO(OfflineTrainer):
         return {"loss": bradley_terry(chosen, rejected), "chosen": chosen, "rejected": rejected}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"references": self.references}  # computed again, they would round differently
+        # Computed again, they would round differently.
+        return super().state_dict() | {"reference_logprobs": self.references}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.references |= {name: known.clone() for name, known in state.get("references", {}).items()}
+        self.references |= {name: known.clone() for name, known in state.get("reference_logprobs", {}).items()}
 
 
-def _totals(logprobs_of: Callable[[list[Continuation]], Tensor], pairs: Sequence[Unit]) -> Tensor:
+def _totals(logprobs_of: Callable[[list[Continuation]], Tensor], pairs: Sequence[Any]) -> Tensor:
     """The log-prob of each whole reply. → [B, 2]."""
-    replies = [reply for pair in pairs for reply in pair]
-    by_reply = logprobs_of(replies).split([len(reply.tokens) for reply in replies])
+    lengths = [sum(len(turn.tokens) for turn in pair if turn.is_chosen == side) for pair in pairs for side in (1, 0)]
+    by_reply = logprobs_of([turn for pair in pairs for turn in pair]).split(lengths)
     return torch.stack([each.sum() for each in by_reply]).view(-1, 2)

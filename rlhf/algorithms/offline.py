@@ -17,16 +17,19 @@ from classic.runtime.verdict import Comparison, compare
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer
 from rlhf.cluster import Cluster
 from rlhf.config import OfflineConfig
-from rlhf.data.example import Example, Kind
+from rlhf.data.example import Example, text_of
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
 from rlhf.data.table import Table
 from rlhf.dispatcher import Measures
 from rlhf.group import Unit
-from rlhf.model.chat import Codec, which_fit
+from rlhf.model.chat import Codec
+from rlhf.model.coverage import cover
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import stop_tokens
+from rlhf.model.replies import ReplyReader
+from rlhf.model.views import View, which_fit
 from rlhf.preferences import agreement
 from rlhf.rollout.engine import generate
 from rlhf.rollout.sampling import Request
@@ -37,11 +40,11 @@ Encode = Callable[[Codec, Example], Unit]
 
 
 def load_data(
-    config: OfflineConfig, inputs: Inputs, pretrained: Pretrained, kind: Kind, encode: Encode
+    config: OfflineConfig, inputs: Inputs, pretrained: Pretrained, view: View, encode: Encode
 ) -> tuple[Codec, Data]:
     """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
-    tables = load_tables(config, kind, inputs.get("data"), inputs.get("eval_data"))
-    codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
+    loaded = load_tables(config, view.kind, inputs.get("data"), inputs.get("eval_data"))
+    codec, tables = cover(Codec.of(config, pretrained, inputs.get("tokenizer")), view, *loaded)
     limit = min(config.max_length, context_length(pretrained.config), codec.tokenizer.model_max_length)
 
     def fitting(table: Table, name: str) -> Table:
@@ -127,7 +130,11 @@ class OfflineTrainer(ModelTrainer):
         requests = [Request.within(context, prompt, SHOWN_TOKENS) for prompt in prompts]
         with self.network.for_rollout() as network:
             replies = [reply for (reply,) in generate(network, requests, 1, 0, stops)]
-        return [self.codec.reply(each.tokens, each.finished) + ("" if each.finished else " […]") for each in replies]
+        reader = ReplyReader(self.codec)
+        return [
+            text_of([reader.message(prompt, reply.tokens, reply.finished)]) + ("" if reply.finished else " […]")
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
 
     def compare(self, before: Rows, after: Rows) -> list[Comparison]:
         old, new = (wins(scores(rows, "chosen"), scores(rows, "rejected")).tolist() for rows in (before, after))

@@ -22,9 +22,11 @@ from rlhf.config import OnlineConfig
 from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
 from rlhf.group import Continuation
-from rlhf.model.chat import Codec, check_prompts_fit
+from rlhf.model.chat import Codec
+from rlhf.model.coverage import cover
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
+from rlhf.model.views import ROLLOUT, check_prompts_fit
 from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
 from rlhf.rollout.assessment import DECIDING, compare_replies, figures_of
 from rlhf.rollout.collector import Collector, Group, Sample
@@ -54,6 +56,7 @@ class OnlineJob:
 
         pretrained = pretrained_model(config, inputs)
         codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
+        codec, (train, held_out) = cover(codec, ROLLOUT, train, held_out)
         check_prompts_fit(chain(train, held_out), codec, context_length(pretrained.config))
         overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
         policy = Policy(pretrained, codec, config, cluster)
@@ -75,6 +78,8 @@ class OnlineTrainer(ModelTrainer):
         self.dispatcher.free_memory = self.collector.engine.stop_keeping
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
         self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
+        if any(each and each.writes_the_date for each in (job.rewards, job.judge)):
+            self.setup["template_date"] = self.codec.date.isoformat()
         self.prompts_used = 0
 
     @abstractmethod

@@ -17,33 +17,28 @@ from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.offline import OfflineTrainer, load_data
 from rlhf.cluster import Cluster
 from rlhf.config import RewardConfig
-from rlhf.data.columns import brief
+from rlhf.data.cells import brief
 from rlhf.data.example import Example
 from rlhf.data.order import shuffled_rows
 from rlhf.data.table import Table
 from rlhf.dispatcher import Measures
-from rlhf.group import Continuation, Tokens, Unit
-from rlhf.model.chat import Codec
-from rlhf.model.scorer import Scorer
+from rlhf.group import Tokens, Unit
+from rlhf.model import score_head
+from rlhf.model.scorer import Scorer, reward_codec
 from rlhf.model.sharding import laid_out_like
-
-
-def both_texts(codec: Codec, example: Example) -> Unit:
-    return [Continuation.after(codec.scored_text(example, reply)) for reply in example.replies]
+from rlhf.model.views import SCORING, scored_texts
 
 
 class RewardModel(OfflineTrainer):
     writes = False
-    encode = staticmethod(both_texts)
+    encode = staticmethod(scored_texts)
 
     def __init__(self, config: RewardConfig, cluster: Cluster, inputs: Inputs) -> None:
         pretrained = pretrained_model(config, inputs)
-        codec, data = load_data(config, inputs, pretrained, "pairs", both_texts)
+        codec, data = load_data(config, inputs, pretrained, SCORING, scored_texts)
         for example in chain(data.train, data.held_out):
             _margin(example, config.margin)
-        self.given_codec = codec
-        if not pretrained.is_reward_model:
-            codec = codec.ending_with_the_turn()
+        self.given_codec, codec = codec, reward_codec(codec, pretrained)
         self.scorer = Scorer.trainable(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.scorer.network)
 
@@ -71,7 +66,7 @@ class RewardModel(OfflineTrainer):
         rows = shuffled_rows(len(table), self.config.seed, 0, min(self.config.probe_rows, len(table)))
         rows.sort(key=table.prompt_keys.__getitem__)
         say(f"Fitting the score head on {len(rows):,} pairs first.")
-        units = [both_texts(self.codec, table[row]) for row in rows]
+        units = [scored_texts(self.codec, table[row]) for row in rows]
         margins = self.constants(table, rows, units)
         with torch.no_grad():
             found = self.dispatcher.run(units, lambda batch: {"features": self.scorer.features(_texts(units[batch]))})
@@ -93,16 +88,27 @@ class RewardModel(OfflineTrainer):
         head.copy_(laid_out_like(head, weight.detach().float()[None]))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"ends_with_the_turn": self.codec is not self.given_codec}
+        return super().state_dict() | {
+            "ends_with_the_turn": self.codec is not self.given_codec,
+            "text_pair": self.codec.text_pair,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         if self.scorer.has_new_head and not state.get("ends_with_the_turn"):  # a head is read where it was trained
             self.codec = self.given_codec
             self.scorer.adopt(self.codec)
+        elif self.codec.text_pair and not state.get("text_pair"):
+            self.codec = self.scorer.codec = self.given_codec
 
     def export(self, folder: Path) -> None:
+        model = self.network.model
+        if not self.scorer.is_decoder:
+            model.config.text_pair = self.codec.text_pair
         super().export(folder)
+        self.codec.dated.tokenizer.save_pretrained(folder)  # Its scores would otherwise change from day to day.
+        if score_head.needs_generic_class(model.config):
+            score_head.write_generic_class(model, folder)
         if not self.codec.is_chat:  # so that it is scored as it was trained
             (folder / "chat_template.jinja").unlink(missing_ok=True)
 

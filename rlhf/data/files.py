@@ -12,13 +12,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
-
 from classic.runtime.errors import UserError, first_line
-from rlhf.data.columns import Columns, brief, listing
+from classic.runtime.terminal import say
+from rlhf.data.cells import MAX_ROW_CHARACTERS, brief
+from rlhf.data.columns import Columns, listing
+from rlhf.data.encoding import encoding_of
+from rlhf.data.tools import without_arrow_padding
 
-# Above any model's context, at about a million tokens.
-MAX_ROW_CHARACTERS = 4_000_000
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 _CHUNK = 2**20
 _ROWS_ABOVE_HEADER = 30
@@ -48,15 +48,11 @@ def read_rows(path: Path, columns: Columns) -> Rows:
 
 
 def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
-    sample = file.read(_CHUNK)
-    while len(sample) > _CHUNK // 2 and (len(sample) % 4 or sample[-1] >= 0x80):
-        sample = sample[:-1]  # to end between two characters
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=encodings, threshold=10, steps=1, preemptive_behaviour=False
-    ).best()
+    encoding = encoding_of(file.read(_CHUNK))
     file.seek(0)
-    return io.TextIOWrapper(file, match.encoding if match else "utf_8")
+    if not encoding.startswith("utf"):
+        say(f"{file.name} is not Unicode, and is read as Windows-1252.")
+    return io.TextIOWrapper(file, encoding)
 
 
 def _json_rows(file: IO[bytes], _: Columns) -> Rows:
@@ -136,9 +132,14 @@ def _bounded(lines: Iterable[str]) -> Iterator[str]:
 
 def _sheet_rows(file: IO[bytes], columns: Columns) -> Rows:
     import openpyxl
+    from openpyxl.utils.escape import unescape
 
     def has_header(sheet: Any) -> bool:
         return any(any(map(columns.knows, row)) for row in islice(sheet.values, _ROWS_ABOVE_HEADER))
+
+    def text_of(cell: object) -> str:
+        # Excel writes a carriage return as _x000D_. Line ends become newlines, as they do in a CSV file.
+        return unescape(str(cell)).replace("\r\n", "\n").replace("\r", "\n")
 
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
     for sheet in sheets:
@@ -148,7 +149,7 @@ def _sheet_rows(file: IO[bytes], columns: Columns) -> Rows:
         titles = listing(sheet.title for sheet in with_data)
         raise UserError(f"sheets {titles}: each holds data. Save the one that you want as its own file.")
     records = (
-        (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
+        (f"row {number}", ["" if cell is None else text_of(cell) for cell in cells])
         for number, cells in enumerate(with_data[0].values, 1)
     )
     return _under_header(records, columns)
@@ -173,7 +174,11 @@ def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) ->
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{header_place}: two columns are named {repeated[0]!r}. Rename or remove one.")
     named = max(index for index, name in enumerate(names) if name) + 1
+    unnamed = [index for index in range(named) if not names[index]]
     for place, cells in chain(top[at + 1 :], filled):
+        for index in [index for index in unnamed if "".join(cells[index : index + 1]).strip()] if unnamed else ():
+            say(f"Column {index + 1} has no name on {header_place}, so it is not read.")
+            unnamed.remove(index)
         if any(map(str.strip, cells[named:])):
             raise UserError(
                 f"{place}: this row has more cells than the header on {header_place} has names "
@@ -191,7 +196,16 @@ def _parquet_rows(file: IO[bytes], _: Columns) -> Rows:
 
     batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
     rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    return ((f"row {number}", without_arrow_padding(row)) for number, row in enumerate(rows, 1))
+
+
+def _text_rows(file: IO[bytes], _: Columns) -> Rows:
+    """A row for each line, as `datasets` reads plain text."""
+    text = _as_text(file)
+    lines = _bounded(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
+    return (
+        (f"line {number}", {"text": line.strip("\ufeff\n")}) for number, line in enumerate(lines, 1) if line.strip()
+    )
 
 
 _READERS = {
@@ -202,4 +216,5 @@ _READERS = {
     ".tsv": _delimited_rows,
     ".xlsx": _sheet_rows,
     ".parquet": _parquet_rows,
+    ".txt": _text_rows,
 }

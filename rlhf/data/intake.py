@@ -1,6 +1,5 @@
-"""From a source to tables of examples, with everything that was left out counted aloud."""
+"""From a source to tables of examples, with a report of everything that was left out."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -8,12 +7,17 @@ import numpy as np
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
 from rlhf.config import DataConfig, TrainConfig
-from rlhf.data.columns import Columns, brief, listing
+from rlhf.data.cells import NotSkippable, brief, is_blank
+from rlhf.data.columns import Columns, listing
 from rlhf.data.example import Example, Kind
-from rlhf.data.messages import is_missing
-from rlhf.data.shapes import examples_in, kind_of
+from rlhf.data.layouts import usual_rows
+from rlhf.data.shapes import RowReader, kind_of
 from rlhf.data.sources import DataSource, Split, find_splits
 from rlhf.data.table import Table
+from rlhf.data.tally import Tally
+
+# With this many unusable rows and no usable one, the rest of a large file is not worth reading.
+_HOPELESS_ROWS = 1000
 
 
 def read_examples(
@@ -75,27 +79,60 @@ def load_tables(
 
 
 def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:
-    columns = Columns(config.columns)
-    dropped: Counter[str] = Counter()
-    count, shape = 0, ""
+    """With `keep_all`, no row is dropped or skipped, so an unusable one is an error."""
+    columns, tally, usage = Columns(config.columns), Tally(), _ColumnUsage()
+    rows = count = 0
     for place, given in split.rows():
+        if isinstance(given, Mapping) and all(map(is_blank, given.values())):
+            continue
+        rows += 1
         try:
             if not isinstance(given, Mapping):
                 raise UserError(f"a row should be an object with named columns, but this is {brief(given)}.")
-            if all(is_missing(cell) or (isinstance(cell, str) and not cell) for cell in given.values()):
-                continue
-            row = columns.rename(given)
-            kind = kind or kind_of(row)
-            for example in examples_in(row, kind, place, None if keep_all else dropped):
-                if not shape:
-                    shape = listing(name for name in row if name not in example.unread)
-                    shape += f" (other columns: {listing(example.unread)})" if example.unread else ""
-                count += 1
-                yield example.with_suffix(config.prompt_suffix)
+            names = columns.names(spelled := tuple(given))
+            found: list[Example] = []
+            for row in usual_rows(dict(zip(names, given.values(), strict=True)), kind, tally):
+                row_kind = kind or kind_of(row)
+                found += RowReader(row, place, row_kind, columns, tally, keep_all).examples()
+                kind = row_kind
         except UserError as error:
-            raise UserError(f"{place}: {error}") from None
+            if keep_all or isinstance(error, NotSkippable):
+                raise UserError(f"{place}: {error}") from None
+            tally.add_unusable(f"{place}: {error}")
+            if tally.unusable == rows == _HOPELESS_ROWS:
+                break
+            continue
+        for example in found:
+            if names != spelled and (kind == "prompts" or keep_all):  # Reward functions get the user's names too.
+                example.columns.update({name: cell for name, cell in given.items() if name not in names})
+            usage.add(names, example)
+            yield example.with_suffix(config.prompt_suffix)
+        count += len(found)
 
-    losses = ", ".join(f"{number:,} {what}" for what, number in dropped.items())
+    tally.refuse_if_many_unusable(rows)
     if not count:
-        raise UserError(f"{split.name} has no usable rows" + (f": it holds {losses}." if losses else ": it is empty."))
-    say(f"{split.name}: {count:,} {kind}, from the columns {shape}." + (f" Dropped {losses}." if losses else ""))
+        reason = f"it holds {tally.losses()}" if tally.dropped else "it is empty"
+        raise UserError(f"{split.name} has no usable rows: {reason}.")
+    say(" ".join([f"{split.name}: {count:,} {kind}, {usage}", *tally.sentences()]))
+
+
+class _ColumnUsage:
+    """Which columns gave something to any example, and which gave nothing. Rows may differ in what they have."""
+
+    def __init__(self) -> None:
+        self.layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], None] = {}
+        self.message_fields: dict[str, None] = {}
+
+    def add(self, names: tuple[str, ...], example: Example) -> None:
+        self.layouts[names, example.unread] = None
+        for messages in (example.prompt, *example.replies):
+            for message in messages:
+                if len(message) > 2:
+                    self.message_fields.update(dict.fromkeys(message))
+
+    def __str__(self) -> str:
+        used = {name: None for names, unread in self.layouts for name in names if name not in unread}
+        others = {name: None for _, unread in self.layouts for name in unread}
+        text = f"from the columns {listing(used)}" + (f" (other columns: {listing(others)})." if others else ".")
+        fields = [name for name in self.message_fields if name not in ("role", "content", "weight")]
+        return text + (f" Messages also have {listing(fields)}, for the chat template." if fields else "")

@@ -1,34 +1,33 @@
 """Recognise the shapes that people keep prompts, completions and preferences in."""
 
 import itertools
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from classic.runtime.errors import UserError
 from rlhf.data import columns as names
-from rlhf.data.columns import brief, listing, normalise
-from rlhf.data.example import Example, Kind, Message
-from rlhf.data.messages import as_messages, as_text, is_missing
+from rlhf.data.cells import NotSkippable, as_text, brief, is_blank, is_missing, parsed
+from rlhf.data.columns import Columns, Row, listing, normalise, one_of
+from rlhf.data.example import Example, Kind, Message, assistant, is_trained, text_of
+from rlhf.data.messages import TEXT_ONLY, as_messages
+from rlhf.data.rankings import has_ranking, take_ranking
+from rlhf.data.tally import Tally
+from rlhf.data.tools import as_tools, calls_in_answer
 
-Row = dict[str, Any]
-_Reply = str | list[Message]
-
-MAX_RANKED_REPLIES = 64
-_WINNERS = {"a": 0, "b": 1, "model_a": 0, "model_b": 1, "response_a": 0, "response_b": 1}
-_TIES = ("tie", "tie_(bothbad)", "both_bad", "both", "neither", "equal", "draw")
 _NEEDED = {
     "prompts": "a prompt column (prompt, question, instruction or messages)",
     "completions": "a prompt and a completion (or response, output or answer), or messages that end in one",
     "pairs": "chosen and rejected; or response_a, response_b and winner; or responses with scores or ranks",
 }
+_THUMBS_DOWN = ("false", "bad", "undesirable", "thumbs_down", "👎")
+_BOOKKEEPING = ("id", "source", "split", "margin", "weight")
+_COMPLETION_COLUMNS = frozenset(names.COMPLETION)
+_RARE_COLUMNS = frozenset((*names.MEDIA, *names.TOOLS, "chat_template_kwargs"))
 
 
 def kind_of(row: Row) -> Kind:
     """The most that a row has to offer."""
-    if _has_pair(row) or any(name in row for pair in names.PAIRS for name in pair):
+    if has_ranking(row) or any(name in row for pair in names.PAIRS for name in pair):
         return "pairs"
     if any(name in row for name in (*names.COMPLETION, "text")):
         return "completions"
@@ -36,126 +35,166 @@ def kind_of(row: Row) -> Kind:
     return "completions" if conversation and conversation[-1]["role"] == "assistant" else "prompts"
 
 
-def examples_in(row: Row, kind: Kind, place: str, dropped: Counter[str] | None) -> Iterator[Example]:
-    """The examples in a row. Those that teach nothing are counted in `dropped`, or kept if it is None."""
-    reader = _RowReader(dict(row), tuple(row), kind)
-    given = reader.take_prompt()
-
-    def example(prompt: list[Message], replies: tuple[str, ...]) -> Example:
-        # Reward functions get every column but the prompt and the completion, as in TRL.
-        for_rewards = kind == "prompts" or dropped is None
-        used = {name: row[name] for name in row if for_rewards and name not in ("prompt", "completion")}
-        return Example(place, prompt, replies, used | reader.row, reader.conversational, tuple(reader.row))
-
-    if kind != "pairs":
-        from_pair = _has_pair(row) and not any(name in row for name in names.COMPLETION)
-        reply = reader.take_ranked()[0][1] if from_pair else reader.take_completion(given)
-        prompt, texts = reader.join(given, [reply])
-        if kind == "completions" and dropped is not None and not texts[0].strip():
-            dropped["empty replies"] += 1
-        else:
-            yield example(prompt, () if kind == "prompts" else texts)
-        return
-
-    for (high, better), (low, worse) in itertools.combinations(reader.take_ranked(), 2):
-        try:
-            prompt, texts = reader.join(given, [better, worse])
-        except _Diverging:
-            if dropped is None:
-                raise
-            dropped["pairs that differ before the last reply"] += 1
-            continue
-        flaw = "ties" if high == low else _flaw(*texts)
-        if flaw and dropped is not None:
-            dropped[flaw] += 1
-        else:
-            yield example(prompt, texts)
-
-
-def _flaw(chosen: str, rejected: str) -> str | None:
-    if chosen.strip() == rejected.strip():
-        return "identical pairs"
-    return None if chosen.strip() and rejected.strip() else "pairs with an empty reply"
-
-
-def _has_pair(row: Row) -> bool:
-    pairs = (*names.PAIRS, *(contest[:2] for contest in names.CONTESTS))
-    if any(first in row and second in row for first, second in pairs):
-        return True
-    lists = [row[name] for name in names.CANDIDATES if isinstance(row.get(name), list)]
-    return bool(lists) and (
-        any(name in row for name in (*names.SCORES, *names.RANKS))
-        or any(isinstance(item, Mapping) and _merit(item) is not None for item in lists[0])
-    )
-
-
-@dataclass
-class _RowReader:
+class RowReader:
     """Takes the cells that it understands out of `row`, which leaves the other columns."""
 
-    row: Row
-    given_columns: tuple[str, ...]
-    kind: Kind
-    conversational: bool = False
-
-    def __post_init__(self) -> None:
+    def __init__(self, row: Row, place: str, kind: Kind, columns: Columns, tally: Tally, keep_all: bool) -> None:
+        """What teaches nothing is left out and counted in `tally`, unless `keep_all`."""
+        self.given, self.row, self.place, self.kind = row, dict(row), place, kind
+        self.columns, self.tally, self.keep_all = columns, tally, keep_all
+        self.conversational = self.ends_with_prefill = False
+        self.has_ranking, self.has_completion = has_ranking(row), not _COMPLETION_COLUMNS.isdisjoint(row)
         self.system = self.optional_text("system") or self.optional_text("system_prompt")
+        self.template_kwargs: dict[str, Any] = {}
+        if not _RARE_COLUMNS.isdisjoint(row):
+            self.refuse_media()
+            self.take_template_kwargs()
+
+    def examples(self) -> Iterator[Example]:
+        prompt = self.take_prompt()
+        if self.kind != "prompts" and not self.keep_all and self.take_thumbs_down():
+            self.tally.dropped["rows marked as bad"] += 1
+        elif self.kind == "pairs":
+            yield from self.pairs(prompt)
+        elif self.has_ranking and not self.has_completion:
+            ranked = self.take_ranked()
+            if self.kind == "prompts" or not self.drops("ties" if ranked[0][0] == ranked[-1][0] else None):
+                yield from self.single(prompt, ranked[0][1])
+        else:
+            yield from self.single(prompt, self.take_completion(prompt))
+
+    def single(self, prompt: list[Message] | None, reply: list[Message]) -> Iterator[Example]:
+        prompt = self.whole_prompt(prompt, reply[:-1])
+        if self.kind == "prompts":
+            yield self.example(prompt, ())
+            return
+        reply = reply[-1:]
+        if "weight" in reply[0] and not self.keep_all:  # The row ends at its last turn that is to be learned.
+            last = max((index for index, each in enumerate(prompt) if is_trained(each)), default=0)
+            if self.drops(None if last and not self.ends_with_prefill else "rows marked as bad"):
+                return
+            prompt, reply = prompt[:last], [prompt[last]]
+            self.tally.remarks["the turns with a weight of 0 at the end are left off"] += 1
+        elif any("weight" in message for message in prompt):
+            self.tally.remarks["turns with a weight of 0 are left out of the loss"] += 1
+        if not self.drops(None if text_of(reply).strip() else "empty replies"):
+            yield self.example(prompt, (reply,))
+
+    def pairs(self, prompt: list[Message] | None) -> Iterator[Example]:
+        for (high, better), (low, worse) in itertools.combinations(self.take_ranked(), 2):
+            context, chosen, rejected = _split_pair(better, worse)
+            # Replies to a prompt that is given apart may go on for several turns. Whole conversations may not.
+            answer_the_prompt = prompt and better[0]["role"] == worse[0]["role"] == "assistant"
+            if not answer_the_prompt and any(each["role"] in ("user", "system") for each in chosen + rejected):
+                if not self.drops("pairs that differ before the last reply"):
+                    raise UserError("the two conversations differ before their last reply.")
+            elif not self.drops("ties" if high == low else _flaw(text_of(chosen), text_of(rejected))):
+                yield self.example(self.whole_prompt(prompt, context), (chosen, rejected))
+
+    def drops(self, reason: str | None) -> bool:
+        if reason is None or self.keep_all:
+            return False
+        self.tally.dropped[reason] += 1
+        return True
+
+    def example(self, prompt: list[Message], replies: tuple[list[Message], ...]) -> Example:
+        columns = self.row
+        if self.kind == "prompts" or self.keep_all:
+            # Reward functions get every column but the prompt and the completion, as in TRL.
+            columns = {name: cell for name, cell in self.given.items() if name not in ("prompt", "completion")}
+        elif "answer" in self.given:
+            columns = columns | {"answer": self.given["answer"]}
+        prefilled = self.ends_with_prefill and prompt[-1]["role"] == "assistant"
+        if prefilled:
+            self.tally.remarks["the prompt ends with the assistant's words, which the reply continues"] += 1
+        unread = tuple(name for name in self.row if name in columns)
+        return Example(
+            self.place, prompt, replies, columns, self.conversational, unread, self.template_kwargs, prefilled
+        )
 
     def lacking(self) -> UserError:
         return UserError(
-            f"expected {_NEEDED[self.kind]}, but the columns are {listing(self.given_columns)}. "
+            f"expected {_NEEDED[self.kind]}, but the columns are {listing(self.given)}. "
             "Name yours with --columns, as in --columns prompt=MY_COLUMN."
         )
-
-    def one_of(self, choices: Sequence[str], role: str) -> str | None:
-        present = [name for name in choices if name in self.row]
-        present = [name for name in present if self.row[name] is not None] or present[:1]
-        if len(present) > 1 and present[0] != choices[0]:
-            raise UserError(
-                f"either of {listing(present)} could be the {role}. Choose, as in --columns {choices[0]}={present[0]}."
-            )
-        return present[0] if present else None
 
     def optional_text(self, name: str) -> str:
         cell = self.row.pop(name, None)
         return "" if is_missing(cell) else as_text(cell, name)
 
+    def refuse_media(self) -> None:
+        for name in names.MEDIA:
+            if not is_blank(parsed(self.row.get(name))):
+                raise UserError(f"the row has {name!r}. {TEXT_ONLY}. To use its text alone, add --columns {name}=")
+
+    def take_template_kwargs(self) -> None:
+        if not is_blank(arguments := parsed(self.row.pop("chat_template_kwargs", None))):
+            if not isinstance(arguments, Mapping):
+                raise UserError(f"'chat_template_kwargs' should hold an object, but holds {brief(arguments)}.")
+            self.template_kwargs = dict(arguments)
+        for name in names.TOOLS:
+            tools = [] if is_blank(self.row.get(name)) else as_tools(self.row[name], name)
+            if tools is not None:
+                self.row.pop(name, None)
+            if tools:
+                self.template_kwargs["tools"] = tools
+                return
+
+    def take_thumbs_down(self) -> bool:
+        """Whether a column marks the row as one not to learn from."""
+        if "weight" in self.row and normalise(self.row["weight"]) in ("0", "0.0"):
+            return True
+        # Beside running text or a pair, a label is a class or the winner.
+        if self.has_ranking or "text" in self.row or not (name := one_of(self.row, names.THUMBS, "label")):
+            return False
+        mark = normalise(self.row[name]).removesuffix(".0")
+        if name == "label" and mark == "0":
+            raise NotSkippable(
+                "'label' is 0, which could be a thumbs down or a class. Add --columns thumbs=label to leave "
+                "such rows out, or --columns label= to train on them."
+            )
+        if mark in (*_THUMBS_DOWN, "true") or name != "label":
+            del self.row[name]
+        return mark in _THUMBS_DOWN or (name != "label" and mark in ("0", "_1", "no", "down"))
+
     def take_prompt(self) -> list[Message] | None:
         """The conversation so far, if a column of its own gives it. It may end with the reply."""
         row = self.row
-        if isinstance(gold := row.get("reward_model"), Mapping) and "ground_truth" in gold:  # verl
-            row.setdefault("answer", gold["ground_truth"])
-        name = self.one_of(names.PROMPT, "prompt")
-        has_reply_column = _has_pair(row) or any(each in row for each in names.COMPLETION)
-        if name is None or (self.kind == "completions" and not has_reply_column):
-            name = self.one_of(names.CONVERSATION, "conversation") or name
+        name = one_of(row, names.PROMPT, "prompt")
+        if name is None or (self.kind == "completions" and not (self.has_ranking or self.has_completion)):
+            name = one_of(row, names.CONVERSATION, "conversation") or name
         if name is None:
-            name = next((each for each in ("input", "history") if each in row), None)
-        if name is None:
-            return None
+            last_resorts = (
+                ("input", "history", "text") if self.kind == "prompts" and len(row) == 1 else ("input", "history")
+            )
+            if (name := next((each for each in last_resorts if each in row), None)) is None:
+                return None
 
         cell = row.pop(name)
-        messages = as_messages(cell, name)
-        self.conversational = messages is not None and not isinstance(cell, str)
-        if messages is None:
-            parts = [as_text(cell, name)]
-            parts += [
-                self.optional_text(each)
-                for each in names.PROMPT_EXTRAS
-                if each != name and not isinstance(row.get(each), list | Mapping)
-            ]
-            text = "\n\n".join(filter(None, parts))
-            if not text.strip():
-                raise UserError(f"the prompt in {name!r} is empty.")
-            return [*self.take_history(), {"role": "user", "content": text}]
-        if messages and messages[-1] == {"role": "assistant", "content": ""}:
-            messages.pop()  # a transcript that ends "Assistant:"
+        if (messages := as_messages(cell, name)) is None:
+            messages = [{"role": "user", "content": self.with_paragraphs(as_text(cell, name))}]
+        elif messages:
+            self.conversational = not isinstance(cell, str)
+            if messages[-1] == assistant(""):
+                messages.pop()  # a transcript that ends "Assistant:"
+            elif name in names.PROMPT and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+                self.ends_with_prefill = self.conversational = True
         if not any(message["content"].strip() for message in messages):
             raise UserError(f"the prompt in {name!r} is empty.")
-        return [*self.take_history(), *messages]
+        return self.take_history() + messages if "history" in row else messages
+
+    def with_paragraphs(self, question: str) -> str:
+        """The prompt's text, between the columns that lead up to it and those that follow it."""
+        if not self.row:
+            return question
+        before, after = (
+            [self.optional_text(name) for name in group if not isinstance(self.row.get(name, []), list | dict)]
+            for group in (names.BEFORE_PROMPT, names.AFTER_PROMPT)
+        )
+        return "\n\n".join(filter(None, [*before, question, *after]))
 
     def take_history(self) -> list[Message]:
-        history = self.row.pop("history", None) or []
+        history = self.row.pop("history") or []
         if isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             roles = itertools.cycle(("user", "assistant"))  # Alpaca's [question, answer] pairs
             history = [{"role": next(roles), "content": text} for turn in history for text in turn]
@@ -163,132 +202,115 @@ class _RowReader:
             raise UserError("'history' should hold messages, or [question, answer] pairs.")
         return messages
 
-    def reply(self, cell: Any, name: str) -> _Reply:
-        return as_messages(cell, name) or as_text(cell, name)
+    def reply(self, cell: Any, name: str) -> list[Message]:
+        """Messages that end with the assistant's. They may begin with the prompt."""
+        if (messages := as_messages(cell, name)) is None:
+            return [assistant(as_text(cell, name))]
+        if not any(message["role"] == "assistant" for message in messages):
+            raise UserError(f"{name!r} should end with a reply, but has no message from the assistant.")
+        self.leave_off_unanswered(messages)
+        return messages
 
-    def take_completion(self, prompt: list[Message] | None) -> _Reply:
-        if prompt and prompt[-1]["role"] == "assistant" and not self.one_of(names.COMPLETION, "completion"):
-            return [prompt.pop()]
+    def leave_off_unanswered(self, messages: list[Message]) -> None:
+        if messages[-1]["role"] != "assistant":
+            self.tally.remarks["the messages after the assistant's last are left off"] += 1
+        while messages[-1]["role"] != "assistant":
+            messages.pop()
+
+    def take_completion(self, prompt: list[Message] | None) -> list[Message]:
+        row = self.row
         if self.kind == "prompts":
             if prompt is None:
                 raise self.lacking()
-            return ""
-        if name := self.one_of(names.COMPLETION, "completion"):
-            return self.reply(self.row.pop(name), name)
-        if prompt and "answer" in self.row:
-            return self.reply(self.row["answer"], "answer")
-        if prompt is None and "text" in self.row:
-            return self.reply(self.row.pop("text"), "text")
-        raise self.lacking()
-
-    def take_ranked(self) -> list[tuple[float, _Reply]]:
-        """Each reply with its merit, the best first."""
-        return sorted(self.take_candidates(), key=lambda candidate: -candidate[0])
-
-    def take_candidates(self) -> list[tuple[float, _Reply]]:
-        row = self.row
-        for pair in names.PAIRS:
-            if all(name in row for name in pair):
-                return [(-rank, self.reply(row.pop(name), name)) for rank, name in enumerate(pair)]
-        for first, second, label_names, labels in names.CONTESTS:
-            if first in row and second in row and (label := self.one_of(label_names, "winner")):
-                winner = _winner(row.pop(label), label, labels or _WINNERS)
-                return [(i == winner, self.reply(row.pop(name), name)) for i, name in enumerate((first, second))]
-        if _has_pair(row) and (name := self.one_of(names.CANDIDATES, "replies")):
-            return self.take_list(name)
-        raise self.lacking()
-
-    def take_list(self, name: str) -> list[tuple[float, _Reply]]:
-        items = self.row.pop(name)
-        if not 2 <= len(items) <= MAX_RANKED_REPLIES:
-            raise UserError(f"{name!r} should hold 2 to {MAX_RANKED_REPLIES} replies, but holds {len(items)}.")
-        if column := self.one_of((*names.SCORES, *names.RANKS), "scores"):
-            numbers = self.row.pop(column)
-            if not isinstance(numbers, list) or len(numbers) != len(items):
-                raise UserError(f"{column!r} should hold one number for each of the {len(items)} replies.")
-            merits = [_number(each, column) * (-1 if column in names.RANKS else 1) for each in numbers]
-        else:
-            merits = [_number(_merit(item) if isinstance(item, Mapping) else None, name) for item in items]
-        text_keys = (*names.COMPLETION, "answer", "text", "content")
-        cells = [
-            next((item[key] for key in text_keys if key in item), item) if isinstance(item, Mapping) else item
-            for item in items
-        ]
-        return [(merit, self.reply(cell, name)) for merit, cell in zip(merits, cells, strict=True)]
-
-    def join(self, prompt: list[Message] | None, replies: Sequence[_Reply]) -> tuple[list[Message], tuple[str, ...]]:
-        """The whole prompt, and each reply's text. A reply given as a conversation may hold the prompt."""
-        contexts, texts = [], []
-        for reply in replies:
-            if isinstance(reply, str):
-                reply = [{"role": "assistant", "content": reply}]
-            elif reply[-1]["role"] != "assistant":
-                raise UserError(f"a reply should end with the assistant's message, not the {reply[-1]['role']}'s.")
-            contexts.append(reply[:-1])
-            texts.append(reply[-1]["content"])
-        if contexts[0] != contexts[-1]:
-            # Transcripts sometimes have the assistant speak twice in a row, and differ from its first turn.
-            shared = next(
-                (i for i, (a, b) in enumerate(zip(*contexts, strict=False)) if a != b),
-                min(map(len, contexts)),
-            )
-            if any(message["role"] != "assistant" for context in contexts for message in context[shared:]):
-                raise _Diverging("the two conversations differ before their last reply.")
-            texts = [
-                "\n\n".join([*(message["content"] for message in context[shared:]), text])
-                for context, text in zip(contexts, texts, strict=True)
-            ]
-            contexts = [contexts[0][:shared]]
-        self.conversational |= bool(contexts[0])
-        return self.with_system(self.merge(prompt, contexts[0])), tuple(texts)
-
-    def merge(self, prompt: list[Message] | None, context: list[Message]) -> list[Message]:
+            has_own_reply = prompt[-1]["role"] == "assistant" and len(prompt) > 1 and not self.ends_with_prefill
+            return [prompt.pop() if has_own_reply else assistant("")]
+        if self.has_completion and (name := one_of(row, names.COMPLETION, "completion")):
+            return self.reply(row.pop(name), name)
         if prompt is None:
-            return context or self.empty_prompt()
-        said = {message["content"].strip() for message in context}
-        if all(message["content"].strip() in said for message in prompt if message["role"] != "system"):
-            has_system = context[:1] and context[0]["role"] == "system"
-            return context if has_system else [each for each in prompt if each["role"] == "system"] + context
-        return prompt + context
+            if "text" not in row:
+                raise self.lacking()
+            return self.reply(row.pop("text"), "text")
+        golds = [name for name in names.GOLD if not is_blank(row.get(name))] or [*row.keys() & {"answer"}]
+        if golds and (prompt[-1]["role"] != "assistant" or self.ends_with_prefill):
+            if calls := calls_in_answer(row[golds[0]], self.template_kwargs.get("tools", [])):
+                del row[golds[0]]
+                return [assistant("") | {"tool_calls": calls}]
+            return self.reply(row.pop(golds[0]), golds[0])
+        if not any(message["role"] == "assistant" for message in prompt[1:]):
+            raise self.lacking()
+        self.leave_off_unanswered(prompt)
+        self.ends_with_prefill = False
+        return [prompt.pop()]
 
-    def empty_prompt(self) -> list[Message]:
-        """Only running text, in a `text` column, may come without a prompt."""
-        if self.kind != "completions" or "text" not in self.given_columns or "text" in self.row:
-            likely = max(self.row, key=lambda name: len(str(self.row[name])), default="MY_COLUMN")
-            raise UserError(
-                f"no column is known to be the prompt. The columns are {listing(self.given_columns)}. "
-                f"Name it, as in --columns prompt={likely}."
-            )
-        return [{"role": "user", "content": ""}]
+    def take_ranked(self) -> list[tuple[float, list[Message]]]:
+        """Each reply with its merit, the best first."""
+        if not (candidates := take_ranking(self.row)):
+            raise self.lacking()
+        return [(merit, self.reply(cell, name)) for merit, cell, name in candidates]
 
-    def with_system(self, prompt: list[Message]) -> list[Message]:
-        if self.system.strip() and prompt[0]["role"] != "system":
-            return [{"role": "system", "content": self.system}, *prompt]
+    def whole_prompt(self, prompt: list[Message] | None, context: list[Message]) -> list[Message]:
+        """From the prompt's own column, the messages that came with the reply, and the system prompt's column."""
+        if prompt is None:
+            prompt = context or self.empty_prompt()
+        elif context:
+            self.ends_with_prefill = False
+            said = {(message["role"], message["content"].strip()) for message in context}
+            if all((each["role"], each["content"].strip()) in said for each in prompt if each["role"] != "system"):
+                systems = [message for message in prompt if message["role"] == "system"]
+                prompt = self.with_system(context, systems) if systems else context
+            else:
+                prompt = prompt + context
+        self.conversational |= bool(context)
+        return self.with_system(prompt, [{"role": "system", "content": self.system}]) if self.system.strip() else prompt
+
+    def with_system(self, prompt: list[Message], systems: list[Message]) -> list[Message]:
+        if prompt[0]["role"] != "system":
+            return systems + prompt
+        if prompt[0]["content"].strip() != systems[0]["content"].strip():
+            self.tally.remarks["there are two system prompts, and the one among the messages is used"] += 1
         return prompt
 
+    def empty_prompt(self) -> list[Message]:
+        """Running text has no prompt. Nor has a pair, unless one of its other columns could be that."""
+        texts = [
+            name
+            for name, cell in self.row.items()
+            if isinstance(cell, str | list | dict) and normalise(name).rpartition("_")[2] not in _BOOKKEEPING
+        ]
+        is_running_text = "text" in self.given and "text" not in self.row
+        has_none = is_running_text or "prompt" in self.columns.ignored or (self.has_ranking and not texts)
+        if self.kind == "prompts" or not has_none:
+            likely = max(texts, key=lambda name: len(str(self.row[name])), default="MY_COLUMN")
+            raise UserError(
+                f"no column is known to be the prompt. The columns are {listing(self.given)}. Name it, as in "
+                f"--columns prompt={likely}"
+                + ("." if self.kind == "prompts" else ", or give prompt= if there is none.")
+            )
+        if not is_running_text:
+            self.tally.remarks["there is no prompt"] += 1
+        return [{"role": "user", "content": ""}]
 
-class _Diverging(UserError):
-    """Two conversations that part before their last reply."""
+
+def _split_pair(first: list[Message], second: list[Message]) -> tuple[list[Message], list[Message], list[Message]]:
+    """The messages that two conversations begin with, and the reply that each goes on with."""
+    if len(first) == len(second) == 1:
+        return [], first, second
+    shared = 0
+    for one, other in zip(first[:-1], second[:-1], strict=False):
+        if one["role"] != other["role"] or text_of([one]) != text_of([other]):
+            break
+        shared += 1
+    return first[:shared], _as_one_turn(first[shared:]), _as_one_turn(second[shared:])
 
 
-def _winner(label: Any, column: str, labels: Mapping[str, int]) -> int | None:
-    text = normalise(label).removesuffix(".0")
-    if text not in labels and text not in _TIES:
-        expected = "A, B or tie" if labels is _WINNERS else " or ".join(labels)
-        raise UserError(f"{column!r} is {brief(label)}. Expected {expected}.")
-    return labels.get(text)
+def _as_one_turn(reply: list[Message]) -> list[Message]:
+    """Transcripts sometimes have the assistant speak twice in a row."""
+    if len(reply) > 1 and all(message == assistant(message["content"]) for message in reply):
+        return [assistant("\n\n".join(message["content"] for message in reply))]
+    return reply
 
 
-def _merit(item: Mapping[str, Any]) -> Any:
-    if isinstance(item.get("rank"), int | float):
-        return -item["rank"]
-    return next((item[key] for key in ("score", "overall_score", "reward", "rating") if key in item), None)
-
-
-def _number(cell: Any, column: str) -> float:
-    try:
-        if math.isfinite(number := float(cell)):
-            return number
-    except (TypeError, ValueError):
-        pass
-    raise UserError(f"{column!r} should give each reply a number, but has {brief(cell)}.")
+def _flaw(chosen: str, rejected: str) -> str | None:
+    if chosen.strip() == rejected.strip():
+        return "identical pairs"
+    return None if chosen.strip() and rejected.strip() else "pairs with an empty reply"

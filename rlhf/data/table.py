@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from classic.runtime.files import writing
-from rlhf.data.example import Example
+from rlhf.data.example import Example, text_of
 
 HELD_OUT_SHARE = 0.1
 
@@ -35,7 +35,10 @@ class Table:
             for example in examples:
                 offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
                 keys.append(example.prompt_key())
-                digest.update(repr((keys[-1], example.replies, example.columns.get("answer"))).encode())
+                replies = tuple(map(text_of, example.replies))
+                digest.update(repr((keys[-1], replies, example.columns.get("answer"))).encode())
+                if example.template_kwargs:
+                    digest.update(repr(example.template_kwargs).encode())
             file.flush()
             storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if keys else b""
         ends = np.asarray(offsets)

@@ -1,23 +1,45 @@
-"""Between text and token ids. Every trainer, reward model and rollout encodes through here."""
+"""Between messages and token ids. Every trainer, reward model and rollout encodes through here."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import datetime
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from classic.runtime.config import flag
-from classic.runtime.errors import UserError
+from classic.runtime.config import flag, read_record
+from classic.runtime.errors import UserError, first_line
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig
-from rlhf.data.example import Example, Message
+from rlhf.data.example import REASONING_FIELDS, Example, Message, assistant, reasoning_of, text_of
 from rlhf.group import Continuation, Tokens, shared_length
 from rlhf.model.loading import Pretrained
 
 _STAND_IN = "TANDEM-REPLY"
+_GREETING = Example("A one-turn chat", [{"role": "user", "content": "TANDEM-PROMPT"}], conversational=True)
+_CALL = {"type": "function", "id": "123456789", "function": {"name": "add", "arguments": {"a": 1}}}
+_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.", re.DOTALL)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# These would be taken by `apply_chat_template` itself, and change what is rendered or how it is returned.
+_NOT_FOR_THE_TEMPLATE = {"chat_template", "conversation", "messages", "tokenize"}
+_NOT_FOR_THE_TEMPLATE |= {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A text that the model reads. The loss is on what follows `prompt`."""
+
+    prompt: str
+    text: str
+    raw: bool
+    """Whether it was made without the chat template, and so still needs the tokenizer's BOS."""
+    mended: bool = False
+    """Whether it differs from what the template gave, which would have taught the wrong thing."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +49,10 @@ class Codec:
     tokenizer: PreTrainedTokenizerBase
     raw_text: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    date: datetime.date = field(default_factory=datetime.date.today)
+    """What a template that writes the date is told, so that a prompt does not change at midnight."""
+    text_pair: bool = False
+    """Whether a reward model takes the prompt and the reply as two texts, as a cross-encoder does."""
 
     @classmethod
     def of(
@@ -35,79 +61,165 @@ class Codec:
         for name, unset in {"raw_text": False, "template_kwargs": "{}", "prompt_suffix": ""}.items():
             if (was := pretrained.run_settings.get(name, unset)) not in (unset, getattr(config, name, unset)):
                 say(f"{pretrained.source} was trained with {flag(name)} {was!r}, and is being used without.")
-        return cls(tokenizer or pretrained.tokenizer(), config.raw_text, config.parsed_template_kwargs)
+        tokenizer = tokenizer or pretrained.tokenizer()
+        codec = cls(tokenizer, config.raw_text, config.parsed_template_kwargs, date_of_run(config))
+        return codec.with_template(_template_in(config.chat_template)) if config.chat_template else codec
+
+    def with_template(self, template: str | dict[str, str]) -> "Codec":
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return replace(self, tokenizer=tokenizer)
+
+    def with_edited_template(self, edit: Callable[[str], str]) -> "Codec":
+        """Some tokenizers have several templates, by name."""
+        own = self.tokenizer.chat_template
+        return self.with_template(
+            {name: edit(each) for name, each in own.items()} if isinstance(own, dict) else edit(own)
+        )
 
     @property
     def is_chat(self) -> bool:
         return bool(self.tokenizer.chat_template) and not self.raw_text
 
-    def render(self, prompt: list[Message], reply: str | None, place: str) -> str:
-        """A conversation as the model reads it. With no reply, it is left open for one."""
-        if not self.is_chat:
-            if len(prompt) == 1:
-                return prompt[0]["content"] + (reply or "")
-            turns = [f"{message['role'].title()}: {message['content']}" for message in prompt]
-            return "\n\n".join([*turns, "Assistant:" if reply is None else f"Assistant: {reply.removeprefix(' ')}"])
-        text = self._apply_template(prompt, reply, place)
-        if reply and "".join(reply.split()) not in "".join(text.split()):
-            # Some templates leave out a reply's reasoning, which is the very thing to be learned or scored.
-            return self._apply_template(prompt, _STAND_IN, place).replace(_STAND_IN, reply)
-        return text
+    @property
+    def writes_the_date(self) -> bool:
+        return self.is_chat and "strftime_now" in str(self.tokenizer.chat_template)
 
-    def _apply_template(self, prompt: list[Message], reply: str | None, place: str) -> str:
-        messages = prompt if reply is None else [*prompt, {"role": "assistant", "content": reply}]
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=reply is None, **self.template_kwargs
-            )
-        except TemplateError as error:
-            raise UserError(f"{place}: the model's chat template refuses this row: {error}") from None
-
-    def end_of_turn(self) -> int | None:
-        """The special token that the template closes a reply with. A base model's stop ids may lack it."""
-        if not self.is_chat:
-            return None
-        closing = self.tokenizer.encode(self._closing(), add_special_tokens=False)
-        added = self.tokenizer.added_tokens_decoder
-        return next((token for token in closing if token in added and added[token].special), None)
-
-    def ending_with_the_turn(self) -> "Codec":
-        """For a new reward model, which is read at its last token that is not the pad: make that the end of turn.
-
-        Templates often put a newline after it, where the last layer is busy with the next speaker's name and
-        says much less about the reply. The change is in the tokenizer, so stock transformers follows it too.
-        """
-        if (end_of_turn := self.end_of_turn()) is None:
+    @cached_property
+    def dated(self) -> "Codec":
+        """With the date written into its template, in place of each call for today's."""
+        if not self.writes_the_date:
             return self
-        tokenizer = copy.deepcopy(self.tokenizer)
-        if self._closing() != self._closing().rstrip():
-            original = tokenizer.get_chat_template().removesuffix("\n")  # as Jinja does with a whole template
-            tokenizer.chat_template = "{% set text %}" + original + "{% endset %}{{ text.rstrip() }}"
-        if tokenizer.pad_token_id in (None, end_of_turn):
-            spare = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-            pad = next((index for index in spare if index != end_of_turn), end_of_turn)
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
-        return replace(self, tokenizer=tokenizer)
+        return self.with_edited_template(partial(_TODAY.sub, lambda call: repr(self.date.strftime(call[2]))))
 
-    def _closing(self) -> str:
-        """What the template writes after a reply."""
-        chat = self.render([{"role": "user", "content": "Hello"}], _STAND_IN, "A one-turn chat")
-        return chat.rpartition(_STAND_IN)[2]
+    def opening(self, example: Example) -> Turn:
+        """The prompt, left open for a reply."""
+        raw = not self.is_chat or self.is_formatted(example)
+        text = _plain_text(example, None) if raw else self._apply_template(example, None)
+        return Turn(text, text, raw)
 
-    def encode(self, text: str) -> Tokens:
-        """Token ids with one BOS: the chat template's own, or for plain text the tokenizer's."""
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return tokens if self.is_chat or tokens[:1] == self._bos else self._bos + tokens
+    def conversation(self, example: Example, reply: list[Message]) -> Turn:
+        """The prompt and a reply, as a reward model reads them."""
+        if not self.is_chat or self.is_formatted(example):
+            text = _plain_text(example, reply)
+            if self.is_chat and not text.rstrip().endswith(self.closing.strip()):
+                text += self.closing
+            return Turn(text, text, raw=True)
+        text, said = self._apply_template(example, reply), reply[-1]["content"]
+        if mended := "</think>" in said and "".join(said.split()) not in "".join(text.split()):
+            # Some templates leave out a reply's reasoning, which is the very thing to be learned or scored.
+            text = self._apply_template(example, [*reply[:-1], reply[-1] | {"content": _STAND_IN}])
+            text = text.replace(_STAND_IN, said)
+        return Turn(text, text, False, mended)
 
-    def reply(self, tokens: Tokens, finished: bool) -> str:
-        """The text of sampled tokens, without the stop token that ends a finished reply."""
-        return self.tokenizer.decode(
-            tokens[: len(tokens) - finished], skip_special_tokens=True, clean_up_tokenization_spaces=False
+    def turn(self, example: Example, message: Message) -> Turn:
+        """For SFT and DPO: the prompt that a rollout would get, then the message, and then a stop token."""
+        codec = replace(self, raw_text=True) if example.is_running_text else self
+        prompt, whole = codec.opening(example).text, codec.conversation(example, [message])
+        text = whole.text
+        if not (whole.raw or example.prefilled or text.startswith(prompt)):
+            text = prompt + self._reply_to_follow(prompt, example, message)
+        stops = tuple(self.stop_tokens)
+        if not (text.rstrip().endswith(stops) if whole.raw else any(stop in text[len(prompt) :] for stop in stops)):
+            text += self.tokenizer.eos_token
+        return Turn(prompt, text, whole.raw, whole.mended or (text != whole.text and not whole.raw))
+
+    def _reply_to_follow(self, prompt: str, example: Example, message: Message) -> str:
+        """The message's text, for a template whose finished conversations do not start with its own prompts.
+
+        DeepSeek-R1's prompts end in `<think>`, for example, and its finished turns do not have it.
+        """
+        *earlier, last = example.prompt
+        marked = replace(example, prompt=[*earlier, last | {"content": last["content"] + "TANDEM-END"}])
+        asked, answered = (
+            _TAG_OR_CHARACTER.findall(each.text.rpartition("TANDEM-END")[2])
+            for each in (self.opening(marked), self.conversation(marked, [message]))
         )
+        shared = shared_length(asked, answered)
+        only_in_prompt, reply = "".join(asked[shared:]), "".join(answered[shared:])
+        if prompt.rstrip().endswith("<think>"):
+            return (
+                reply.lstrip().removeprefix("<think>").lstrip("\n") if "</think>" in reply else f"\n</think>\n\n{reply}"
+            )
+        if only_in_prompt.strip() and "</think>" in text_of([message]):
+            raise UserError(f"{example.place}: the reply has reasoning, but the chat template has thinking turned off.")
+        return reply
+
+    def _apply_template(self, example: Example, reply: list[Message] | None) -> str:
+        messages = example.prompt if reply is None else example.answered(reply)
+        arguments = self.template_kwargs | example.template_kwargs
+        if reserved := arguments.keys() & _NOT_FOR_THE_TEMPLATE:
+            raise UserError(f"{example.place}: {min(reserved)!r} cannot be an argument of the chat template.")
+        try:
+            return self.dated.tokenizer.apply_chat_template(
+                [_with_every_name_for_reasoning(message) for message in messages],
+                tokenize=False,
+                add_generation_prompt=reply is None and not example.prefilled,
+                continue_final_message=reply is None and example.prefilled,
+                **arguments,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"{example.place}: the chat template refuses this row: {first_line(error)}") from None
+
+    def is_formatted(self, example: Example) -> bool:
+        """Whether a prompt given as text has been through the chat template already."""
+        text = example.prompt[-1]["content"].lstrip()
+        if example.conversational or not text.startswith(("<", "[")):
+            return False
+        before, _, after = self.opening(_GREETING).text.partition("TANDEM-PROMPT")
+        if not text.startswith(tuple(self._special_tokens_in(before))):
+            return False
+        formatted = any(token in text for token in self._special_tokens_in(after))
+        if formatted and (len(example.prompt) > 1 or example.template_kwargs):
+            raise UserError(
+                f"{example.place}: the prompt is formatted already, so no system prompt or tools can be added."
+            )
+        return formatted
+
+    @cached_property
+    def closing(self) -> str:
+        """What the template writes after a reply."""
+        return self._apply_template(_GREETING, [assistant(_STAND_IN)]).rpartition(_STAND_IN)[2]
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The special token that the template closes a reply with. A base model's stop ids may lack it."""
+        return next(iter(self._special_tokens_in(self.closing)), None) if self.is_chat else None
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """The tokens that end a reply. Some templates end a tool call with another one than an answer."""
+        stops = [self.tokenizer.eos_token, self.end_of_turn]
+        if self.end_of_turn:
+            try:
+                call = self._apply_template(_GREETING, [assistant("") | {"tool_calls": [_CALL]}])
+            except UserError:
+                call = ""
+            after_call = call.rpartition("add")[2].rstrip() if "add" in call else ""
+            if set(ending := self._special_tokens_in(after_call)).isdisjoint(stops):
+                stops += filter(after_call.endswith, ending[-1:])
+        return list(dict.fromkeys(filter(None, stops)))
+
+    def _special_tokens_in(self, text: str) -> list[str]:
+        tokens = self.tokenizer.encode(text, add_special_tokens=False)
+        return [self._special_tokens[token] for token in tokens if token in self._special_tokens]
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def encode(self, text: str, raw: bool) -> Tokens:
+        """Token ids with one BOS: the chat template's own, or for raw text the tokenizer's."""
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._bos + tokens if raw and tokens[:1] != self._bos else tokens
+
+    def decode(self, tokens: Tokens, *, special: bool = False) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def prompt(self, example: Example, context_length: int) -> Tokens:
         """For a rollout."""
-        tokens = self.encode(self.render(example.prompt, None, example.place))
+        opening = self.opening(example)
+        tokens = self.encode(opening.text, opening.raw)
         if len(tokens) >= context_length:
             raise UserError(
                 f"{example.place}: the prompt has {len(tokens):,} tokens, which leaves no room to answer in "
@@ -115,21 +227,20 @@ class Codec:
             )
         return tokens
 
-    def continuation(self, prompt: list[Message], reply: str, place: str) -> Continuation:
-        """For SFT and DPO: the reply's tokens, with the end of its turn, after the prompt's."""
-        opening, whole = (self.encode(self.render(prompt, each, place)) for each in (None, reply))
-        if not self.is_chat and whole[-1:] != [self.tokenizer.eos_token_id]:
-            whole.append(self.tokenizer.eos_token_id)
+    def continuation(self, turn: Turn) -> Continuation:
+        prompt, whole = self.encode(turn.prompt, turn.raw), self.encode(turn.text, turn.raw)
         # A token that spans the join is the reply's. Where there is no prompt, a stop token stands in.
-        split = min(shared_length(opening, whole), len(whole) - 1)
+        split = min(shared_length(prompt, whole), len(whole) - 1)
         return Continuation(whole[:split] or [self.tokenizer.eos_token_id], whole[split:])
 
-    def scored_text(self, example: Example, reply: str) -> Tokens:
-        """For a reward model: what `apply_chat_template`, or the tokenizer on prompt + reply, gives."""
-        text = self.render(example.prompt, reply, example.place)
-        if self.is_chat or (self._bos and text.startswith(self.tokenizer.bos_token)):
-            return self.encode(text)
-        return self.tokenizer.encode(text, verbose=False) or [self.tokenizer.eos_token_id]
+    def scored_text(self, example: Example, reply: list[Message]) -> Tokens:
+        """For a reward model: what `apply_chat_template`, or the tokenizer on the prompt and the reply, gives."""
+        if self.text_pair:
+            return self.tokenizer.encode(_plain_text(example, None), text_of(reply), verbose=False)
+        whole = self.conversation(example, reply)
+        if self.is_chat or (self._bos and whole.text.startswith(self.tokenizer.bos_token)):
+            return self.encode(whole.text, whole.raw)
+        return self.tokenizer.encode(whole.text, verbose=False) or [self.tokenizer.eos_token_id]
 
     @cached_property
     def _bos(self) -> Tokens:
@@ -137,19 +248,34 @@ class Codec:
         return bos if self.tokenizer.encode("a")[:1] == bos else []
 
 
-def which_fit(examples: Iterable[Example], length_of: Callable[[Example], int], limit: int) -> Iterator[bool]:
-    """Whether each example has at most `limit` tokens. A token is at least a byte, so few need tokenising."""
-    # The length of one example bounds what the template adds to any other with the same roles.
-    overheads: dict[tuple[str, ...], int] = {}
-    for example in examples:
-        roles = tuple(message["role"] for message in example.prompt)
-        if roles not in overheads:
-            overheads[roles] = length_of(example)
-        size = sum(len(message["content"].encode()) for message in example.prompt)
-        size += max((len(reply.encode()) for reply in example.replies), default=0)
-        yield size + overheads[roles] <= limit or length_of(example) <= limit
+def _template_in(source: str) -> str | dict[str, str]:
+    if (file := Path(source).expanduser()).is_file():
+        return file.read_text("utf-8-sig")
+    if not (template := Pretrained(source).tokenizer().chat_template):
+        raise UserError(f"--chat-template {source}: that model has no chat template.")
+    return template
 
 
-def check_prompts_fit(examples: Iterable[Example], codec: Codec, context_length: int) -> None:
-    """`codec.prompt` refuses a prompt that is too long, and that is better found now than hours in."""
-    all(which_fit(examples, lambda each: len(codec.prompt(each, context_length)), context_length - 1))
+def date_of_run(config: ModelConfig) -> datetime.date:
+    """Today, or for a resumed run the date that its chat templates were first given."""
+    record = Path(getattr(config, "out", None) or "", "config.json").expanduser()
+    resumes = getattr(config, "resume", False) and record.is_file()
+    recorded = resumes and read_record(record).get("setup", {}).get("template_date")
+    return datetime.date.fromisoformat(recorded) if recorded else datetime.date.today()
+
+
+def _plain_text(example: Example, reply: list[Message] | None) -> str:
+    """A prompt followed directly by its reply, or else a paragraph for each message."""
+    if len(example.prompt) - example.prefilled == 1 and len(reply or ()) < 2:
+        return "".join(text_of([message]) for message in example.prompt + (reply or []))
+    messages = example.prompt if reply is None else example.answered(reply)
+    turns = [(message["role"].title(), text_of([message])) for message in messages]
+    if reply is not None:
+        turns[-1] = "Assistant", turns[-1][1].removeprefix(" ")
+    paragraphs = [f"{speaker}: {text}" for speaker, text in turns]
+    return "\n\n".join(paragraphs + ["Assistant:"] * (reply is None and not example.prefilled))
+
+
+def _with_every_name_for_reasoning(message: Message) -> Message:
+    reasoning = reasoning_of(message) if len(message) > 2 else ""
+    return message | dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else message

@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
@@ -25,6 +26,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from classic.runtime.config import read_record, settings_as_used
 from classic.runtime.errors import UserError, first_line
+from rlhf.model import adapters, score_head
 
 ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
 
@@ -97,6 +99,16 @@ class Pretrained:
     def is_reward_model(self) -> bool:
         return self.is_classifier and self.config.num_labels == 1
 
+    @property
+    def is_encoder(self) -> bool:
+        return type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
+
+    @property
+    def is_our_export(self) -> bool:
+        """By the tag on its model card."""
+        card = Path(self.config.name_or_path, "README.md")
+        return card.is_file() and b"tandem-rl" in card.read_bytes()
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if not isinstance(self.source, str):
             if not self.source.name_or_path:
@@ -120,9 +132,14 @@ class Pretrained:
         """
         source, config = self.source, self.config
         if getattr(config, "quantization_config", None):
-            raise UserError("Quantised checkpoints cannot be trained or scored with. Give the unquantised model.")
-        is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        if is_encoder and auto_class is AutoModelForCausalLM:
+            advice = "Give the unquantised model."
+            if isinstance(source, str) and self._adapter:
+                advice = (
+                    f"The adapter's base, {self._base.source}, is one. In the adapter's adapter_config.json, "
+                    "set base_model_name_or_path to the unquantised model."
+                )
+            raise UserError(f"Quantised checkpoints cannot be trained or scored with. {advice}")
+        if self.is_encoder and auto_class is AutoModelForCausalLM:
             raise UserError(
                 f"A {config.model_type} encoder cannot write text. --model should be a causal language model."
             )
@@ -134,10 +151,12 @@ class Pretrained:
             with self._explained():
                 if self._adapter:
                     model = self._with_adapter()
+                elif new_head and score_head.needs_generic_class(config) and not self.is_classifier:
+                    model = self._from_pretrained(AutoModelForCausalLM, dtype, new_head=False)
                 else:
                     model, new_head = self._from_pretrained(auto_class, dtype, new_head), False
         if isinstance(model, PeftModel):
-            model, dtype = model.float().merge_and_unload(), torch.float32
+            model, dtype = adapters.merge(model), torch.float32
         if new_head:
             model = self._under_new_head(model, auto_class)
         elif auto_class is AutoModelForCausalLM and not model.can_generate():
@@ -152,6 +171,8 @@ class Pretrained:
         if auto_class is AutoModelForCausalLM and self.is_classifier:
             raise UserError(f"{place} is a reward model or classifier. --model should be a causal language model.")
         options = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True} if new_head else {}
+        if auto_class is AutoModelForSequenceClassification and score_head.needs_generic_class(self.config):
+            auto_class = score_head.generic_class(self.config)
         with _quiet():
             model, report = auto_class.from_pretrained(
                 place, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True, **options
@@ -166,15 +187,22 @@ class Pretrained:
         return model
 
     def _with_adapter(self) -> PeftModel:
+        weights = load_peft_weights(self._place, device="cpu")
         auto_class = AutoModelForSequenceClassification if self.is_classifier else AutoModelForCausalLM
+        if not self.is_classifier and any(".language_model." in key for key in weights):
+            auto_class = AutoModelForImageTextToText  # It was made on the model with its vision tower.
         base = self._base.load(auto_class, torch.float32, new_head=self._brings_its_head)
-        return PeftModel.from_pretrained(base, self._place)
+        return adapters.attach(base, self._place, weights)
 
     def _under_new_head(self, model: PreTrainedModel, auto_class: Any) -> PreTrainedModel:
         config = copy.deepcopy(model.config)
         config.num_labels, config.problem_type = 1, None
-        headed = auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
-        headed.base_model.load_state_dict(model.base_model.state_dict())
+        if score_head.needs_generic_class(config):
+            headed = score_head.generic_class(config)(config)
+        else:
+            headed = auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
+        trunk = model.get_decoder() if model.base_model is model else model.base_model
+        headed.base_model.load_state_dict(trunk.state_dict())
         return headed
 
     @cached_property
@@ -208,10 +236,10 @@ class Pretrained:
                     f"{self.source} needs Python code of its own to load. If you have read it and trust it, "
                     "add --trust-remote-code."
                 ) from error
-            raise CannotLoad(
-                f"Cannot load the model {self.source!r}: {first_line(error)}\n"
-                "Check the name and your connection, or give a local folder."
-            ) from error
+            message = f"Cannot load the model {self.source!r}: {first_line(error)}"
+            if isinstance(error, OSError) and not Path(str(self.source)).expanduser().exists():
+                message += "\nCheck the name and your connection, or give a local folder."
+            raise CannotLoad(message) from error
 
 
 @contextmanager

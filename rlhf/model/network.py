@@ -20,6 +20,9 @@ from rlhf.model.layers import blocks_of, checkpoint_activations, linear_layers, 
 from rlhf.model.packing import pack
 from rlhf.model.precision import widened
 
+# These number their positions from just after the pad id, so a few of their position embeddings go unused.
+_ROBERTA_FAMILY = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xmod", "luke", "ibert")
+
 
 def context_length(config: PretrainedConfig) -> int:
     config = config.get_text_config()
@@ -27,6 +30,8 @@ def context_length(config: PretrainedConfig) -> int:
     if rope.get("rope_type") == "longrope":
         # Past this length the frequencies change, so a token's log-prob would depend on its batch.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    if any(name in config.model_type for name in _ROBERTA_FAMILY):
+        return config.max_position_embeddings - config.pad_token_id - 1
     return max(getattr(config, "max_position_embeddings", None) or 0, 0) or 2**20
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
 from rlhf.cluster import Cluster
-from rlhf.config import TrainConfig
+from rlhf.config import OfflineConfig, TrainConfig
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
 from rlhf.model.layers import adapters_off
@@ -16,10 +18,17 @@ from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
 
+# Rows this close together, as a share of the usual distance between two, were never trained apart.
+_UNTRAINED_DISTANCE = 0.02
+
 
 def stop_tokens(network: Network, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """The stop ids, which are all that a rollout takes from a checkpoint's generation settings."""
-    configured = network.model.generation_config.eos_token_id
+    return _stop_ids(network.model, tokenizer)
+
+
+def _stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    configured = model.generation_config.eos_token_id
     listed = configured if isinstance(configured, list | tuple) else [configured]
     return frozenset({*listed, tokenizer.eos_token_id} - {None})
 
@@ -29,11 +38,41 @@ def load_writer(
 ) -> Network:
     """A language model that stops where its chat template ends a turn."""
     model = pretrained.load(AutoModelForCausalLM, storage_dtype(trained_by, cluster.dtype))
+    stops = _stop_ids(model, codec.tokenizer)
+    if added := set(codec.tokenizer.convert_tokens_to_ids(codec.stop_tokens)) - stops:
+        model.generation_config.eos_token_id = [*sorted(stops), *sorted(added)]
+    if isinstance(trained_by, OfflineConfig) and trained_by.lora_rank and codec.end_of_turn:
+        _make_end_of_turn_learnable(model, codec)
+    if trained_by and hasattr(pretrained.config, "vision_config") and not hasattr(model.config, "vision_config"):
+        say(f"Only the language model is trained and exported, as a {type(model).__name__} with no vision tower.")
     network = prepare(model, cluster.device, cluster.dtype, tokenizer=codec.tokenizer, trained_by=trained_by)
-    stops = stop_tokens(network, codec.tokenizer)
-    if (end_of_turn := codec.end_of_turn()) not in (None, *stops):
-        network.model.generation_config.eos_token_id = [*sorted(stops), end_of_turn]
     return network if trained_by else make_read_only(network)
+
+
+@torch.no_grad()
+def _make_end_of_turn_learnable(model: PreTrainedModel, codec: Codec) -> None:
+    """In a base model, the chat tokens' output rows are often untrained and all but equal.
+
+    LoRA leaves those rows alone, so it could never make the end of turn likelier than the rest, and the model
+    would not learn to stop. The row is started from that of a stop token that was trained.
+    """
+    rows, stops = model.get_output_embeddings().weight, sorted(_stop_ids(model, codec.tokenizer))
+
+    def is_untrained(token: int) -> bool:
+        distances = torch.cat([(part.float() - rows[token].float()).norm(dim=1) for part in rows.split(4096)])
+        distances[stops] = torch.inf
+        return bool(distances.min() < _UNTRAINED_DISTANCE * distances.median())
+
+    if not is_untrained(end_of_turn := codec.tokenizer.convert_tokens_to_ids(codec.end_of_turn)):
+        return
+    if (trained := next((token for token in stops if not is_untrained(token)), None)) is None:
+        raise UserError(
+            f"The model was never trained on {codec.end_of_turn}, and LoRA cannot teach it to stop there. "
+            "Add --lora-rank 0 or --raw-text, or start from the model's instruction-tuned version."
+        )
+    rows[end_of_turn] = rows[trained]
+    name = codec.tokenizer.convert_ids_to_tokens(trained)
+    say(f"The model was never trained on {codec.end_of_turn}, so that token starts as a copy of {name}.")
 
 
 class Policy:

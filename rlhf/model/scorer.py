@@ -1,6 +1,7 @@
 """A sequence classifier as a reward model: a decoder on the packed path, or an encoder on the stock one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
@@ -14,7 +15,29 @@ from rlhf.model.layers import use_fp32
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.parity import PROBE_TEXT, Measure
+from rlhf.model.templates import for_new_reward_model
 from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
+
+_CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
+_CROSS_ENCODER_NAMES = ("cross-encoder/", "rerank", "reward-model-deberta", "reward-model-electra")
+
+
+def reads_text_pairs(pretrained: Pretrained) -> bool:
+    """Whether a classifier is a cross-encoder, which was trained on the prompt and the reply as two texts."""
+    config = pretrained.config
+    if hasattr(config, "text_pair"):  # Our exports say.
+        return config.text_pair
+    if not pretrained.is_encoder or not pretrained.is_classifier or pretrained.is_our_export:
+        return False
+    name = config.name_or_path.lower()
+    return any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS) or any(map(name.__contains__, _CROSS_ENCODER_NAMES))
+
+
+def reward_codec(codec: Codec, pretrained: Pretrained) -> Codec:
+    """How `rlhf reward` encodes texts. A model that is a reward model already is read as it was trained."""
+    if reads_text_pairs(pretrained):
+        return replace(codec, raw_text=True, text_pair=True)
+    return codec if pretrained.is_reward_model else for_new_reward_model(codec)
 
 
 class Scorer:
@@ -73,8 +96,12 @@ class Scorer:
     def _pooled(self, encoder: Network, sequences: Sequence[Tokens]) -> Tensor:
         """An encoder pools in its own way."""
         tokens, mask = encoder.pad(sequences, self._pad or 0)
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        if self.codec.text_pair and "token_type_ids" in self.codec.tokenizer.model_input_names:
+            separators = (tokens == self.codec.tokenizer.sep_token_id).long()
+            inputs["token_type_ids"] = (separators.cumsum(1) > separators).long()  # 1 after the first separator
         with encoder.autocast():
-            return encoder.whole_model(input_ids=tokens, attention_mask=mask).logits.float()
+            return encoder.whole_model(**inputs).logits.float()
 
     def features(self, sequences: Sequence[Tokens]) -> Tensor:
         """A decoder's state at its last token that is not the pad, where stock transformers reads it. → [B, H]."""

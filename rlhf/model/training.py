@@ -1,11 +1,13 @@
 """Get a loaded model ready to run and to train, in full or with LoRA, and write it out again."""
 
+import shutil
 import warnings
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from classic.runtime.errors import UserError, first_line
 from classic.runtime.seeding import seeded
@@ -20,6 +22,8 @@ from rlhf.model.network import Network
 from rlhf.model.parity import PROBE_TEXT, Measure, choose_path, flex_obstacle, probe_of
 from rlhf.model.precision import dtype_name, keep_rounded_copies
 from rlhf.model.sharding import ShardedNetwork
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def storage_dtype(config: TrainConfig | None, dtype: torch.dtype) -> torch.dtype:
@@ -80,6 +84,8 @@ def _make_trainable(model: PreTrainedModel, config: TrainConfig) -> PeftModel | 
     # A Mamba mixer hands this weight straight to its kernel, which would skip an adapter.
     layers -= {getattr(each, "out_proj", None) for each in model.modules() if hasattr(each, "conv1d")}
     targets = [name for name, module in model.named_modules() if module in layers]
+    if any("expert" in name or "moe" in name for name, weight in model.named_parameters() if weight.ndim == 3):
+        say("LoRA does not reach this model's experts, which stay frozen. --lora-rank 0 trains them too.")
     lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
     with seeded(config.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2
@@ -116,3 +122,7 @@ def export_model(network: Network, folder: Path) -> None:
     model.save_pretrained(folder)
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
+    if model.name_or_path and hasattr(model.config, "vision_config"):  # AutoProcessor needs these.
+        for name in _PROCESSOR_FILES:
+            if file := cached_file(model.name_or_path, name, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(file, folder / name)

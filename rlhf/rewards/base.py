@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from classic.runtime.errors import UserError
-from rlhf.data.example import Example
+from rlhf.data.example import Example, Message
 from rlhf.group import Tokens
 
 
@@ -15,9 +15,14 @@ class Reply:
     """A completion to be scored. One that was read from a file counts as finished."""
 
     example: Example
-    text: str
+    messages: list[Message]
     tokens: Tokens
     finished: bool = True
+
+    @property
+    def text(self) -> str:
+        """What the assistant says last."""
+        return self.messages[-1]["content"]
 
 
 class NoTokens(Tokens):
@@ -44,6 +49,8 @@ class Reward(ABC):
     name: str
     required = False
     """Whether a reply that it cannot score has no total, rather than the sum of the other parts."""
+    writes_the_date = False
+    """Whether it has a chat template that does."""
 
     @abstractmethod
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
@@ -51,6 +58,9 @@ class Reward(ABC):
 
     def check(self, example: Example) -> None:  # noqa: B027
         """Refuse a row that could never be scored, before any model loads."""
+
+    def finish_checks(self) -> None:  # noqa: B027
+        """Called once `check` has seen every row."""
 
     def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
         """Figures for held-out evaluation, such as accuracy."""

@@ -16,7 +16,8 @@ from typing import Any
 
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import name_of
-from rlhf.data.columns import brief, listing, normalise
+from rlhf.data.cells import brief
+from rlhf.data.columns import listing, normalise
 from rlhf.data.example import Example
 from rlhf.rewards.base import Reply, Reward, TrainerState
 
@@ -40,7 +41,7 @@ class FunctionReward(Reward):
     def check(self, example: Example) -> None:
         self.columns.update(dict.fromkeys(example.columns))
 
-    def check_columns(self) -> None:
+    def finish_checks(self) -> None:
         if absent := {name for name in self.needed if not {name, normalise(name)} & self.columns.keys()}:
             raise UserError(
                 f"The reward function {self.name} takes {listing(sorted(absent))}, but it can be given only "
@@ -69,8 +70,7 @@ class FunctionReward(Reward):
         columns = {name: [example.columns.get(name) for example in examples] for name in self.columns}
         columns |= {name: columns[normalise(name)] for name in self.needed - columns.keys()}
         completions = [
-            [{"role": "assistant", "content": reply.text}] if reply.example.conversational else reply.text
-            for reply in replies
+            copy.deepcopy(reply.messages) if reply.example.conversational else reply.text for reply in replies
         ]
         arguments: dict[str, Any] = columns | {
             "prompts": [copy.deepcopy(example.given_prompt) for example in examples],

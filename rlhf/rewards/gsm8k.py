@@ -5,20 +5,27 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from classic.runtime.errors import UserError
-from rlhf.data.columns import brief, listing
+from rlhf.data.cells import brief
 from rlhf.data.example import Example
 from rlhf.rewards.base import Reply, Reward, TrainerState
+from rlhf.rewards.math_answers import gold_text
 
-# A dash after a digit, a letter or a bracket is a subtraction or a hyphen, not a sign.
+# A dash after a digit, a letter or a bracket is a subtraction or a hyphen, not a sign. Chinese and Japanese
+# have no spaces, so after their characters it is a sign.
 _NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)-])-)?[$€£]?"
-    r"(?P<value>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<sign>(?:(?<![\w)-])|(?<=[\u2e80-\ud7ff]))-)?[$€£]?"
+    r"(?P<value>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,3}(?: \d{3})+(?!\d))(?:\.\d+)?"
+    r"|(?<![\d,])\d+,(?P<decimals>\d{1,2})(?!,?\d)|\d+(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>0*[1-9]\d*))?"
 )
+# A number next to one of these is part of an expression, and not the answer: the 7 of 3\sqrt{7}.
+_OPERATOR_BEFORE = re.compile(r"(?:\\sqrt\s?\{?|sqrt\(|√\(?|\^\{?|\}\{|(?:π|\\pi) ?/ ?)\Z")
+_OPERATOR_AFTER = re.compile(r"\s?(?:\\pi|π|\\sqrt|√|\^(?!\{?\\circ)|\}\{)")
 _HASHES = re.compile(r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:]{0,9})?(?=[$€£]?-?[$€£]?\.?\d)", re.I)
 _HEADING = re.compile(r"\d{1,2}[.)] +\**[A-Za-z].*\n\D*\d")  # Markdown's "#### 2. Add them", with more to come
 _BOXED = re.compile(r"\\boxed\s?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _ALTERNATIVE = re.compile(r"\s?(?:,|;|or|and)? ?-?\d")
+_PLAIN_NUMBER = re.compile(r"[$€£]?-?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*(?:/\d+)?(?:\\?%|\$|\.)?")
 _MAX_DIGITS = 100
 
 
@@ -40,30 +47,46 @@ def final_answer(text: str, *, strict: bool = False) -> Fraction | None:
 
 def _plain(text: str) -> str:
     """Undo the ways that LaTeX and typography write a number."""
-    for written, plain in (("−", "-"), ("{,}", ","), ("\\,", ""), ("\\!", ""), ("\\$", "$")):
+    for written, plain in (
+        ("−", "-"),
+        ("－", "-"),
+        ("．", "."),
+        ("\u202f", " "),
+        ("{,}", ","),
+        ("\\,", ""),
+        ("\\!", ""),
+        ("\\$", "$"),
+    ):
         text = text.replace(written, plain)
-    return re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _MAX_DIGITS:
+    text, (start, end) = number.string, number.span()
+    is_operand = _OPERATOR_BEFORE.search(text, max(start - 9, 0), start) or _OPERATOR_AFTER.match(text, end)
+    if is_operand or len(number[0]) > _MAX_DIGITS:
         return None
-    value = Fraction(number["value"].replace(",", "")) / int(number["divisor"] or 1)
+    digits = number["value"].replace(",", "." if number["decimals"] else "").replace(" ", "")
+    value = Fraction(digits) / int(number["divisor"] or 1)
     return -value if number["sign"] else value
 
 
 def gold_answer(example: Example) -> Fraction:
-    if "answer" not in example.columns:
+    """A plain number, alone or as what a worked solution marks as its result."""
+    given = gold_text(example, "gsm8k")
+    text = _plain(given)
+    if "####" in text:
+        text = text.rpartition("####")[2]
+    elif "\\boxed" in text and (boxed := _BOXED.match(text, text.rindex("\\boxed"))):
+        text = boxed[1]
+    text = text.strip()
+    if re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", text):
+        raise UserError(f"{example.place}: the answer {brief(given)} has a decimal comma. Write it with a point.")
+    if len(text) > _MAX_DIGITS or not _PLAIN_NUMBER.fullmatch(text) or (gold := final_answer(text)) is None:
         raise UserError(
-            f"{example.place}: the gsm8k reward needs an 'answer' column, and the other columns are "
-            f"{listing(example.columns)}. Name yours with --columns answer=MY_COLUMN."
+            f"{example.place}: the gsm8k reward needs a number in 'answer', which is {brief(given)}. "
+            "For LaTeX and other mathematics, use --reward math."
         )
-    answer = example.columns["answer"]
-    text = f"{answer:f}" if isinstance(answer, float) else str(answer)
-    if re.fullmatch(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*", text):
-        raise UserError(f"{example.place}: the answer {brief(answer)} has a decimal comma. Write it with a point.")
-    if (gold := final_answer(text)) is None:
-        raise UserError(f"{example.place}: the gsm8k reward needs a number in 'answer', which is {brief(answer)}.")
     return gold
 
 

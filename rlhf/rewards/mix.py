@@ -12,11 +12,12 @@ from rlhf.data.example import Example
 from rlhf.rewards.base import Brevity, Finished, Reply, Reward, TrainerState
 from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
 from rlhf.rewards.gsm8k import GSM8K
+from rlhf.rewards.math_answers import Math
 
 # A model object is callable too.
 RewardSource = str | Path | RewardFunction | tuple[str | Path | RewardFunction, float]
 RewardSources = RewardSource | Sequence[RewardSource]
-BUILT_IN = {reward.name: reward for reward in (GSM8K, Finished, Brevity)}
+BUILT_IN = {reward.name: reward for reward in (GSM8K, Math, Finished, Brevity)}
 _EXPECTED = f"{', '.join(BUILT_IN)}, file.py:function, a reward model, or CLASSIFIER:LABEL"
 
 
@@ -49,8 +50,12 @@ class RewardMix:
         for example in examples:
             for reward, _ in self.parts.values():
                 reward.check(example)
-        for function in self._functions():
-            function.check_columns()
+        for reward, _ in self.parts.values():
+            reward.finish_checks()
+
+    @property
+    def writes_the_date(self) -> bool:
+        return any(reward.writes_the_date for reward, _ in self.parts.values())
 
     def score(self, replies: Sequence[Reply]) -> list[Score]:
         if not replies:
@@ -105,9 +110,12 @@ def _load(given: RewardSource, config: ModelConfig) -> tuple[Reward, float]:
     from rlhf.model.loading import CannotLoad
     from rlhf.rewards.model import ModelReward  # only now, so that functions alone do not wait for torch
 
-    model, _, label = name.rpartition(":") if ":" in name and not Path(name).exists() else (name, "", "")
+    model, form = name, ""
+    if name.endswith(("@pair", "@text")) and not Path(name).exists():
+        model, _, form = name.rpartition("@")
+    model, _, label = model.rpartition(":") if ":" in model and not Path(model).exists() else (model, "", "")
     try:
-        return ModelReward(model or source, label or None, config), weight
+        return ModelReward(model or source, label or None, config, form == "pair" if form else None), weight
     except CannotLoad as error:
         raise UserError(f"The reward {name} should be {_EXPECTED}. {error}") from error
 

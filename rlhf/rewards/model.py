@@ -1,6 +1,7 @@
 """A reward model, or any classifier with a named label, as a reward."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,13 +12,16 @@ from classic.runtime.terminal import say
 from rlhf.cluster import Cluster
 from rlhf.config import ModelConfig
 from rlhf.data.columns import listing
+from rlhf.data.example import Example, assistant
 from rlhf.group import Continuation, Tokens
 from rlhf.model.batching import MicroBatcher
-from rlhf.model.chat import Codec
+from rlhf.model.chat import Codec, date_of_run
+from rlhf.model.coverage import Forms, say_unused
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.memory import within_memory
 from rlhf.model.policy import Policy
-from rlhf.model.scorer import Scorer
+from rlhf.model.scorer import Scorer, reads_text_pairs
+from rlhf.model.views import SCORING
 from rlhf.rewards.base import Reply, Reward, TrainerState
 
 
@@ -26,7 +30,8 @@ class ModelReward(Reward):
 
     required = True  # or a reply could dodge a low score by being too long to read
 
-    def __init__(self, source: ModelSource, label: str | None, config: ModelConfig) -> None:
+    def __init__(self, source: ModelSource, label: str | None, config: ModelConfig, text_pair: bool | None) -> None:
+        """`text_pair` says whether it takes the prompt and the reply as two texts. None leaves that to the model."""
         self.pretrained, self.config = Pretrained(source, config.trust_remote_code), config
         self.batcher = MicroBatcher(config.micro_batch_tokens)
         shown = source if isinstance(source, str) else type(source).__name__
@@ -44,7 +49,22 @@ class ModelReward(Reward):
                 f"Name the one to reward, as in {shown}:{described.id2label[len(labels) - 1]}."
             )
         self.independent_labels = len(labels) == 1 or described.problem_type == "multi_label_classification"
-        self.codec = Codec(self.pretrained.tokenizer())
+        self.gives_probability = self.label is not None and described.problem_type != "regression"
+        text_pair = reads_text_pairs(self.pretrained) if text_pair is None else text_pair
+        self.codec = Codec(self.pretrained.tokenizer(), text_pair, date=date_of_run(config), text_pair=text_pair)
+        self.writes_the_date = self.codec.writes_the_date
+        self.forms = Forms(self.codec, SCORING, frozen=True)
+        if text_pair:
+            say(f"{self.name} is given the prompt and the reply as a pair of texts. To join them, write {shown}@text.")
+
+    def check(self, example: Example) -> None:
+        self.forms.add(example if example.replies else replace(example, replies=([assistant("Hello")],)))
+
+    def finish_checks(self) -> None:
+        self.codec, findings = self.forms.best_template()
+        if problem := next((finding.problem for finding in findings.values() if finding.problem), None):
+            raise UserError(f"The reward model {self.name} cannot score {problem}")
+        say_unused(findings.values(), f"The reward model {self.name}")
 
     def reads_tokens_of(self, policy: Policy) -> bool:
         """Whether it is a decoder that can be run on the policy's own token ids."""
@@ -62,9 +82,9 @@ class ModelReward(Reward):
 
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
-        """The model's one output, or the named label's probability. None where the text does not fit."""
+        """The one output, or the named one: a probability, unless it is a regression. None for too long a text."""
         network = self.scorer.network
-        sequences = [self.codec.scored_text(reply.example, reply.text) for reply in replies]
+        sequences = [self.codec.scored_text(reply.example, reply.messages) for reply in replies]
         limit = min(network.context_length, self.codec.tokenizer.model_max_length)
         order = [index for index, tokens in enumerate(sequences) if len(tokens) <= limit]
         if too_long := len(replies) - len(order):
@@ -82,10 +102,12 @@ class ModelReward(Reward):
             logits = self.scorer.logits(texts[batch])
             if not logits.isfinite().all():
                 raise UserError(f"The reward model {self.name} gives scores that are not finite.")
-            if self.label is not None:
+            if self.gives_probability:
                 logits = logits.sigmoid() if self.independent_labels else logits.softmax(1)
             scores += logits[:, self.label or 0].tolist()
         return scores
 
     def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
-        return {} if self.label is None else {f"{self.name}_rate": None if score is None else float(score > 0.5)}
+        if not self.gives_probability:
+            return {}
+        return {f"{self.name}_rate": None if score is None else float(score > 0.5)}

@@ -11,12 +11,13 @@ from torch import Tensor
 from classic.runtime.seeding import seeded
 from classic.runtime.stopwatch import Stopwatch
 from rlhf.cluster import Cluster
-from rlhf.data.example import Example
+from rlhf.data.example import Example, text_of
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
 from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
 from rlhf.model.policy import stop_tokens
+from rlhf.model.replies import ReplyReader
 from rlhf.rewards.base import Reply
 from rlhf.rewards.mix import RewardMix, Score
 from rlhf.rollout.engine import Engine, most_rows
@@ -35,7 +36,7 @@ class Sample:
     def as_row(self) -> dict[str, Any]:
         return {
             "prompt": self.reply.example.given_prompt,
-            "completion": self.reply.text,
+            "completion": text_of(self.reply.messages),
             **self.score.figures(),
             "finished": self.reply.finished,
             "tokens": len(self.reply.tokens),
@@ -63,7 +64,7 @@ class Collector:
     """Set once decoding has run out of memory."""
 
     def __post_init__(self) -> None:
-        self.engine = Engine(self.network)
+        self.engine, self.reader = Engine(self.network), ReplyReader(self.codec)
 
     def collect(
         self,
@@ -86,8 +87,10 @@ class Collector:
             for completion in group
         ]
         replies = [
-            Reply(example, self.codec.reply(each.tokens, each.finished), each.tokens, each.finished)
-            for example, _, each in members
+            Reply(
+                example, [self.reader.message(request.prompt, each.tokens, each.finished)], each.tokens, each.finished
+            )
+            for example, request, each in members
         ]
         # A reward that draws random numbers draws the same ones after a resume.
         with seeded(*seeds[0], self.cluster.rank), self.stopwatch("rewards"):

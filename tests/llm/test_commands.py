@@ -167,7 +167,7 @@ def test_the_gpu_check_passes_small(capsys):
 
 
 def test_the_gpu_check_fails_when_the_mask_is_wrong(monkeypatch):
-    monkeypatch.setattr("rlhf.rollout.store.additive_mask", lambda visible: visible.float())
+    monkeypatch.setattr("rlhf.rollout.decode.additive_mask", lambda visible: visible.float())
     assert not gpu_check.check_parity("llama", gpu_check.torch.device("cpu"), gpu_check.torch.float32)["passed"]
 
 

@@ -251,6 +251,6 @@ def test_one_column_of_a_tsv_may_hold_commas_and_talk_of_encodings():
 
 def test_a_missing_prompt_is_an_error_and_unread_columns_are_named(capsys):
     with pytest.raises(rlhf.UserError, match="no column is known to be the prompt"):
-        read([{"chosen": "a", "rejected": "b"}])
+        read([{"task": "?", "chosen": "a", "rejected": "b"}])
     read([{"prompt": "?", "passage": "Once"}])
     assert "other columns: 'passage'" in capsys.readouterr().err

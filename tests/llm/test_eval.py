@@ -133,7 +133,9 @@ def test_chat_keeps_the_conversation_until_it_is_reset(monkeypatch, capsys):
     start, model = "<s>s:hush</s>u:", talkative_model()
     first = tiny_tokenizer()(f"{start}one</s>a:", add_special_tokens=False, return_tensors="pt")["input_ids"]
     reply = model.generate(first, max_new_tokens=5)[0, first.shape[1] :].tolist()
-    reply = Codec(tiny_tokenizer()).reply(reply, reply[-1] in model.generation_config.eos_token_id)
+    reply = Codec(tiny_tokenizer()).decode(
+        [token for token in reply if token not in model.generation_config.eos_token_id]
+    )
     assert prompts == [f"{start}one</s>a:", f"{start}one</s>a:{reply}</s>u:two</s>a:", f"{start}three</s>a:"]
     output = capsys.readouterr()
     assert output.out.startswith(reply)
@@ -142,7 +144,7 @@ def test_chat_keeps_the_conversation_until_it_is_reset(monkeypatch, capsys):
 
 def test_chat_shows_both_models_and_their_text_stays_text(monkeypatch, capsys):
     main(["sft", "--model", "tiny", "--data", "sums.jsonl", "--steps", "1", "--out", "run"])
-    monkeypatch.setattr(Codec, "reply", lambda *_: "[red]a\x1b[2J")
+    monkeypatch.setattr(Codec, "decode", lambda *_: "[red]a\x1b[2J")
     rlhf.chat(rlhf.ChatConfig(model="run", compare=True, max_new_tokens=3), ["Hello"])
     shown = capsys.readouterr().out
     assert shown.index("before") < shown.index("after")

@@ -77,7 +77,7 @@ def test_loss_and_gradient_equal_trls(family, variant):
             batch["completion_ids"][row][kept].tolist(),
             batch["old_per_token_logps"][row][kept].tolist(),
         )
-        reply, score = Reply(Example("", []), "", tokens), Score(varying([tokens])[0], {})
+        reply, score = Reply(Example("", []), [], tokens), Score(varying([tokens])[0], {})
         samples.append(Sample(reply, Continuation(prompt.tolist(), tokens), old, score))
     gradients = watch_gradients(ours)
     figures = ours.train_on(ours.with_advantages([samples[:4], samples[4:8], samples[8:]]), is_first=False)

@@ -17,10 +17,12 @@ import rlhf
 from benchmarks.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from rlhf.algorithms.dpo import DPO
 from rlhf.algorithms.reward import RewardModel
-from rlhf.algorithms.sft import SFT, assistant_turns
+from rlhf.algorithms.sft import SFT
 from rlhf.data.example import Example
+from rlhf.model import scorer
 from rlhf.model.chat import Codec
 from rlhf.model.loading import Pretrained
+from rlhf.model.views import demonstration
 from rlhf.preferences import agreement
 from tests.helpers import read_lines, without_times, write_lines
 from tests.llm.support import EXACT, pairs, save_model, stock_score, tiny_classifier, trainer_of, watch_gradients
@@ -112,7 +114,8 @@ def test_the_sft_loss_equals_trls(chat):
 
 def test_sft_scores_every_assistant_turn_and_nothing_else():
     tokenizer, system = tiny_tokenizer(), {"role": "system", "content": "Rules"}
-    turns = assistant_turns(Codec(tokenizer), Example("", [system, user("Hi"), assistant("Yo"), user("So?")], ("Ok",)))
+    example = Example("", [system, user("Hi"), assistant("Yo"), user("So?")], ([assistant("Ok")],))
+    turns = demonstration(Codec(tokenizer), example)
     assert [tokenizer.decode(turn.tokens) for turn in turns] == ["Yo</s>", "Ok</s>"]
     assert tokenizer.decode(turns[1].prompt) == "<s>s:Rules</s>u:Hi</s>a:Yo</s>u:So?</s>a:"
 
@@ -121,7 +124,7 @@ def test_running_text_is_trained_on_whole():
     trainer = trainer_of(
         SFT, rlhf.SFTConfig(**WHOLE), {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "data": [{"text": "Once"}]}
     )
-    (turn,) = assistant_turns(trainer.codec, trainer.data.train[0])
+    (turn,) = demonstration(trainer.codec, trainer.data.train[0])
     assert (turn.prompt, tiny_tokenizer().decode(turn.tokens)) == ([1], "Once</s>")
 
 
@@ -239,7 +242,8 @@ def test_held_out_accuracy_is_a_count_over_rows():
 
 
 def test_the_reports_figures_on_a_worked_example():
-    examples = [Example("", [user(f"Q{n}")], ("long reply", "no") if n else ("no", "long reply")) for n in range(4)]
+    long, short = [assistant("long reply")], [assistant("no")]
+    examples = [Example("", [user(f"Q{n}")], (long, short) if n else (short, long)) for n in range(4)]
     gap = np.log(3)  # a confidence of 75%
     figures = agreement(examples, np.array([-gap, gap, gap, gap]), np.zeros(4))
     assert figures == pytest.approx(
@@ -268,7 +272,7 @@ def test_bfloat16_keeps_the_head_in_fp32():
 def test_a_template_that_drops_reasoning_does_not_cut_the_reply():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-    turn = Codec(tokenizer).continuation([user("Hi")], "<think>Hm</think>Yo", "")
+    (turn,) = demonstration(Codec(tokenizer), Example("", [user("Hi")], ([assistant("<think>Hm</think>Yo")],)))
     assert tokenizer.decode(turn.tokens) == "<think>Hm</think>Yo</s>"
 
 
@@ -276,7 +280,7 @@ def test_template_arguments_reach_the_template():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{{ greeting }}"
     codec = Codec.of(rlhf.SFTConfig(template_kwargs='{"greeting": "Hi"}'), Pretrained(tiny_model()), tokenizer)
-    assert codec.render([user("?")], None, "") == "Hi"
+    assert codec.opening(Example("", [user("?")])).text == "Hi"
 
 
 def test_the_export_stops_at_the_end_of_turn_that_it_was_taught():
@@ -312,7 +316,7 @@ def test_a_checkpoint_that_was_read_after_the_turn_still_is(monkeypatch):
         return run("reward", tokenizer=newline_after_each_turn(), steps=steps, out="run", resume=True)
 
     with monkeypatch.context() as as_released:
-        as_released.setattr(Codec, "ending_with_the_turn", lambda codec: codec)
+        as_released.setattr(scorer, "for_new_reward_model", lambda codec: codec)
         as_released.delattr(RewardModel, "state_dict")
         train(1)
     assert last_token_read(train(2)) == last_token_read(train(3)) == "\n"

@@ -1,5 +1,6 @@
 """The rows behind a run's figures: replies before and after, whole groups, and a reward model's mistakes."""
 
+import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def _mistakes(pairs: Sequence[Row]) -> list[Exhibit]:
         Exhibit(
             f"The rejected reply is ahead by {-_lead(row):.3g}",
             _text(row["prompt"]),
-            [Reply(describe({side: row["scores"][side]}), row[side]) for side in ("chosen", "rejected")],
+            [Reply(describe({side: row["scores"][side]}), _text(row[side])) for side in ("chosen", "rejected")],
         )
         for row in wrong[:_MISTAKES]
     ]
@@ -122,7 +123,9 @@ def _score_charts(pairs: Sequence[Row]) -> list[Chart]:
         f"How often it is right, by how sure it is. Pairs a point: {', '.join(f'{n:.0f}' for n in calibration.pairs)}."
     )
     by_length = [
-        Series(side, colour, np.array([len(row[side]) for row in pairs[:_MOST_DOTS]]), values[:_MOST_DOTS], "dots")
+        Series(
+            side, colour, np.array([len(_text(row[side])) for row in pairs[:_MOST_DOTS]]), values[:_MOST_DOTS], "dots"
+        )
         for colour, (side, values) in enumerate(scores.items())
     ]
     return [
@@ -140,7 +143,13 @@ def _reply(row: Row, label: str = "") -> Reply:
     return Reply(f"{label}  {figures}{'' if row['finished'] else '  cut off'}".strip(), row["completion"])
 
 
-def _text(prompt: str | list[Row]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return "\n\n".join(f"{each['role']}: {each['content']}" if len(prompt) > 1 else each["content"] for each in prompt)
+def _text(messages: str | list[Row]) -> str:
+    if isinstance(messages, str):
+        return messages
+    return "\n\n".join(f"{each['role']}: {_said(each)}" if len(messages) > 1 else _said(each) for each in messages)
+
+
+def _said(message: Row) -> str:
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ())]
+    reasoning = message.get("reasoning_content") or message.get("thinking") or message.get("reasoning")
+    return "\n".join(filter(None, [reasoning and f"<think>{reasoning}</think>", message["content"], *calls]))

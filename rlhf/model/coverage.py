@@ -1,0 +1,186 @@
+"""Make sure that the chat template shows the model all of each row, and find one that does if it does not.
+
+Rendering every row would be slow, so one row of each form is rendered, with a marker added to each of its parts.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
+from rlhf.data.example import REASONING_FIELDS, Example, Message, is_trained
+from rlhf.data.table import Table
+from rlhf.data.tally import MAX_UNUSABLE_SHARE, Tally
+from rlhf.model.chat import Codec
+from rlhf.model.templates import Alternative, alternatives
+from rlhf.model.views import View
+
+_KNOWN_FIELDS = ("role", "content", "tool_calls", "weight", *REASONING_FIELDS)
+
+
+class Finding(NamedTuple):
+    """What one template does with rows of one form."""
+
+    problem: str = ""
+    """Why it cannot be used for them, if it cannot."""
+    mended: bool = False
+    unused: tuple[str, ...] = ()
+    """The parts that it leaves out, and that they can do without."""
+
+
+@dataclass
+class Forms:
+    """Examples sorted by what a template could treat differently: their roles, fields and arguments."""
+
+    codec: Codec
+    view: View
+    frozen: bool = False
+    """Whether the model only scores. Then it is enough that it sees the replies and the system prompt."""
+    firsts: dict[Hashable, Example] = field(default_factory=dict)
+    counts: Counter[Hashable] = field(default_factory=Counter)
+
+    def add(self, example: Example) -> None:
+        self.counts[form := form_of(example)] += 1
+        self.firsts.setdefault(form, example)
+
+    def best_template(self) -> tuple[Codec, dict[Hashable, Finding]]:
+        """The one that fails the fewest rows, then has the fewest changes, and then needs no mending."""
+        best = Alternative(self.codec, "", 0)
+        own = findings = {form: self._probe(self.codec, form) for form in self.firsts}
+        rank = (self._failed_rows(own), 0, any(each.mended for each in own.values()))
+        hardest_first = sorted(own, key=lambda form: (not own[form].problem, not own[form].mended, -self.counts[form]))
+        for other in alternatives(self.codec, frozen=self.frozen) if any(rank) else ():
+            if (0, other.changes, False) >= rank:
+                break
+            found, failed, mended = {}, 0, False
+            for form in hardest_first:
+                found[form] = self._probe(other.codec, form)
+                failed, mended = failed + self.counts[form] * bool(found[form].problem), mended or found[form].mended
+                if (failed, other.changes, mended) >= rank or failed > MAX_UNUSABLE_SHARE * self.counts.total():
+                    break
+            else:
+                best, findings, rank = other, found, (failed, other.changes, mended)
+        if best.description:
+            reason = own[hardest_first[0]].problem or "The chat template starts or ends a turn wrongly for training."
+            say(f"{reason} Using {best.description} instead.")
+        return best.codec, findings
+
+    def _failed_rows(self, findings: dict[Hashable, Finding]) -> int:
+        return sum(self.counts[form] for form, finding in findings.items() if finding.problem)
+
+    def _probe(self, codec: Codec, form: Hashable) -> Finding:
+        example = self.firsts[form]
+        markers = _Markers(self.view, self.frozen)
+        try:
+            turns = self.view.turns(codec, markers.added_to(example))
+        except UserError as error:
+            return Finding(f"{str(error).rstrip('.')}.")
+        text = "".join(turn.text for turn in turns)
+        absent = [part for marker, part in markers.parts.items() if marker not in text]
+        if lost := [name for name, needed in absent if needed]:
+            culprit = "the chat template" if codec.is_chat else "text with no chat template"
+            return Finding(f"{example.place}: {culprit} leaves out {' and '.join(dict.fromkeys(lost))}.")
+        template = str(codec.tokenizer.chat_template) if codec.is_chat else ""
+        unused = [name for name, _ in absent] + [
+            description for name, description in markers.unmarked.items() if name not in template
+        ]
+        return Finding("", any(turn.mended for turn in turns), tuple(dict.fromkeys(unused)))
+
+
+def cover(codec: Codec, view: View, *tables: Table) -> tuple[Codec, list[Table]]:
+    """A codec that keeps all of the rows, and the tables without the few rows that no template can render."""
+    forms = Forms(codec, view)
+    for table in tables:
+        for example in table:
+            forms.add(example)
+    codec, findings = forms.best_template()
+    say_unused(findings.values(), "The chat template" if codec.is_chat else "Text with no chat template")
+    if not (failed := {form: finding.problem for form, finding in findings.items() if finding.problem}):
+        return codec, list(tables)
+
+    tally = Tally()
+    for form, problem in failed.items():
+        tally.add_unusable(f"{problem} Give a template that suits the data with --chat-template.", forms.counts[form])
+    tally.refuse_if_many_unusable(forms.counts.total())
+    say(" ".join(tally.sentences()))
+    return codec, [table.select(np.array([form_of(each) not in failed for each in table], bool)) for table in tables]
+
+
+def say_unused(findings: Iterable[Finding], subject: str) -> None:
+    if unused := dict.fromkeys(part for finding in findings for part in finding.unused):
+        say(f"{subject} does not use {', '.join(unused)}.")
+
+
+def form_of(example: Example) -> Hashable:
+    def shape(message: Message) -> Hashable:
+        content = message["content"]
+        outline = message["role"], not content, "</think>" in content
+        return outline if len(message) == 2 else (*outline, *message, len(message.get("tool_calls", ())))
+
+    arguments = [(name, value if isinstance(value, bool) else None) for name, value in example.template_kwargs.items()]
+    may_be_formatted = (
+        example.prompt[-1]["content"].lstrip().startswith(("<", "[")) and example.prompt[-1]["content"][:4]
+    )
+    conversations = [tuple(map(shape, messages)) for messages in (example.prompt, *example.replies)]
+    return *conversations, *arguments, example.prefilled, may_be_formatted
+
+
+@dataclass
+class _Markers:
+    view: View
+    frozen: bool
+    parts: dict[str, tuple[str, bool]] = field(default_factory=dict)
+    """For each marker, the part that it is in, and whether the row is wrong without that part."""
+    unmarked: dict[str, str] = field(default_factory=dict)
+    """The names of fields and arguments that cannot carry a marker, with their descriptions."""
+
+    def new(self, part: str, needed: bool) -> str:
+        marker = f"tandem{len(self.parts)}x"
+        self.parts[marker] = part, needed
+        return marker
+
+    def added_to(self, example: Example) -> Example:
+        arguments = dict(example.template_kwargs)
+        self.unmarked |= {name: f"the argument {name!r}" for name in arguments if name != "tools"}
+        if "tools" in arguments:
+            arguments["tools"] = [self._renamed(tool, "the tools", not self.frozen) for tool in arguments["tools"]]
+        learns_history = self.view.kind == "completions"
+        prompt = [self._message(each, False, learns_history and is_trained(each)) for each in example.prompt]
+        replies = tuple([self._message(each, True, is_trained(each)) for each in reply] for reply in example.replies)
+        return replace(example, prompt=prompt, replies=replies, template_kwargs=arguments)
+
+    def _message(self, message: Message, in_reply: bool, is_learned: bool) -> Message:
+        role, marked = message["role"], dict(message)
+        needed = in_reply or role == "system" or not self.frozen
+        # Most templates for reasoning models hide the reasoning of past turns, in use as in training.
+        reasoning = ("the reasoning", True) if is_learned else ("the reasoning of earlier turns", False)
+        if role == "assistant" and "</think>" in marked["content"]:
+            marked["content"] = marked["content"].replace("</think>", f"{self.new(*reasoning)}</think>", 1)
+        if marked["content"]:
+            part = {"system": "the system prompt", "tool": "the tools' results"}.get(role, f"the {role}'s text")
+            marked["content"] += self.new(part + " beside a tool call" * ("tool_calls" in message), needed)
+        if "tool_calls" in message:
+            marked["tool_calls"] = [self._call(call, needed) for call in message["tool_calls"]]
+        for name, value in message.items():
+            if name in REASONING_FIELDS and isinstance(value, str):
+                marked[name] += self.new(*reasoning)
+            elif name not in _KNOWN_FIELDS or name in REASONING_FIELDS:
+                description = f"the field {name!r} of the {role}'s messages"
+                if name == "name" and role != "tool" and isinstance(value, str):
+                    marked[name] += self.new(description, False)
+                else:
+                    self.unmarked[name] = description
+        return marked
+
+    def _call(self, call: dict[str, Any], needed: bool) -> dict[str, Any]:
+        call = self._renamed(call, "the tool calls", needed)
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            call["function"]["arguments"] = arguments | {"marker": self.new("the tool calls", needed)}
+        return call
+
+    def _renamed(self, tool: dict[str, Any], part: str, needed: bool) -> dict[str, Any]:
+        return tool | {"function": tool["function"] | {"name": tool["function"]["name"] + self.new(part, needed)}}
