@@ -22,6 +22,7 @@ from rlhf.model.loading import Pretrained
 
 _STAND_IN = "TANDEM-REPLY"
 _GREETING = Example("A one-turn chat", [{"role": "user", "content": "TANDEM-PROMPT"}], conversational=True)
+_SECOND_TURN = replace(_GREETING, prompt=[*_GREETING.prompt, assistant(_STAND_IN), *_GREETING.prompt])
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "add", "arguments": {"a": 1}}}
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.", re.DOTALL)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -38,8 +39,8 @@ class Turn:
     text: str
     raw: bool
     """Whether it was made without the chat template, and so still needs the tokenizer's BOS."""
-    mended: bool = False
-    """Whether it differs from what the template gave, which would have taught the wrong thing."""
+    repairs: int = 0
+    """In how many ways it differs from what the template gave, which would have taught the wrong thing."""
 
 
 @dataclass(frozen=True)
@@ -106,23 +107,27 @@ class Codec:
                 text += self.closing
             return Turn(text, text, raw=True)
         text, said = self._apply_template(example, reply), reply[-1]["content"]
-        if mended := "</think>" in said and "".join(said.split()) not in "".join(text.split()):
+        if is_cut := "</think>" in said and "".join(said.split()) not in "".join(text.split()):
             # Some templates leave out a reply's reasoning, which is the very thing to be learned or scored.
             text = self._apply_template(example, [*reply[:-1], reply[-1] | {"content": _STAND_IN}])
             text = text.replace(_STAND_IN, said)
-        return Turn(text, text, False, mended)
+        return Turn(text, text, raw=False, repairs=is_cut)
 
     def turn(self, example: Example, message: Message) -> Turn:
         """For SFT and DPO: the prompt that a rollout would get, then the message, and then a stop token."""
         codec = replace(self, raw_text=True) if example.is_running_text else self
         prompt, whole = codec.opening(example).text, codec.conversation(example, [message])
-        text = whole.text
-        if not (whole.raw or example.prefilled or text.startswith(prompt)):
+        text, stops = whole.text, tuple(self.stop_tokens)
+        if whole.raw:
+            return Turn(prompt, text if text.rstrip().endswith(stops) else text + self.tokenizer.eos_token, raw=True)
+        if starts_wrongly := not (example.prefilled or text.startswith(prompt)):
             text = prompt + self._reply_to_follow(prompt, example, message)
-        stops = tuple(self.stop_tokens)
-        if not (text.rstrip().endswith(stops) if whole.raw else any(stop in text[len(prompt) :] for stop in stops)):
+        ends = [text.rindex(stop) + len(stop) for stop in stops if stop in text[len(prompt) :]]
+        if not ends:
             text += self.tokenizer.eos_token
-        return Turn(prompt, text, whole.raw, whole.mended or (text != whole.text and not whole.raw))
+        elif text[max(ends) :].strip():  # Some templates always open the next turn.
+            text = text[: max(ends)]
+        return Turn(prompt, text, raw=False, repairs=whole.repairs + starts_wrongly + (not ends))
 
     def _reply_to_follow(self, prompt: str, example: Example, message: Message) -> str:
         """The message's text, for a template whose finished conversations do not start with its own prompts.
@@ -184,7 +189,13 @@ class Codec:
     @cached_property
     def end_of_turn(self) -> str | None:
         """The special token that the template closes a reply with. A base model's stop ids may lack it."""
-        return next(iter(self._special_tokens_in(self.closing)), None) if self.is_chat else None
+        if not self.is_chat or not (tokens := self._special_tokens_in(self.closing)):
+            return None
+        if len(tokens) > 1 and "".join(tokens) == self.closing.strip():
+            # They may close the message, then the turn, and then the whole conversation.
+            between_turns = self.opening(_SECOND_TURN).text.rpartition(_STAND_IN)[2]
+            return next(filter(between_turns.__contains__, reversed(tokens)), tokens[0])
+        return tokens[0]
 
     @cached_property
     def stop_tokens(self) -> list[str]:

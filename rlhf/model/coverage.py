@@ -27,7 +27,7 @@ class Finding(NamedTuple):
 
     problem: str = ""
     """Why it cannot be used for them, if it cannot."""
-    mended: bool = False
+    repairs: int = 0
     unused: tuple[str, ...] = ()
     """The parts that it leaves out, and that they can do without."""
 
@@ -48,22 +48,23 @@ class Forms:
         self.firsts.setdefault(form, example)
 
     def best_template(self) -> tuple[Codec, dict[Hashable, Finding]]:
-        """The one that fails the fewest rows, then has the fewest changes, and then needs no mending."""
+        """The one that fails the fewest rows, then has the fewest changes, and then needs the fewest repairs."""
         best = Alternative(self.codec, "", 0)
         own = findings = {form: self._probe(self.codec, form) for form in self.firsts}
-        rank = (self._failed_rows(own), 0, any(each.mended for each in own.values()))
-        hardest_first = sorted(own, key=lambda form: (not own[form].problem, not own[form].mended, -self.counts[form]))
-        for other in alternatives(self.codec, frozen=self.frozen) if any(rank) else ():
-            if (0, other.changes, False) >= rank:
+        rank = (self._failed_rows(own), 0, max((each.repairs for each in own.values()), default=0))
+        hardest_first = sorted(own, key=lambda form: (not own[form].problem, -own[form].repairs, -self.counts[form]))
+        for other in alternatives(self.codec, self.firsts.values(), frozen=self.frozen) if any(rank) else ():
+            if (0, other.changes, 0) >= rank:
                 break
-            found, failed, mended = {}, 0, False
+            found, failed, repairs = {}, 0, 0
             for form in hardest_first:
                 found[form] = self._probe(other.codec, form)
-                failed, mended = failed + self.counts[form] * bool(found[form].problem), mended or found[form].mended
-                if (failed, other.changes, mended) >= rank or failed > MAX_UNUSABLE_SHARE * self.counts.total():
+                failed += self.counts[form] * bool(found[form].problem)
+                repairs = max(repairs, found[form].repairs)
+                if (failed, other.changes, repairs) >= rank or failed > MAX_UNUSABLE_SHARE * self.counts.total():
                     break
             else:
-                best, findings, rank = other, found, (failed, other.changes, mended)
+                best, findings, rank = other, found, (failed, other.changes, repairs)
         if best.description:
             reason = own[hardest_first[0]].problem or "The chat template starts or ends a turn wrongly for training."
             say(f"{reason} Using {best.description} instead.")
@@ -88,7 +89,7 @@ class Forms:
         unused = [name for name, _ in absent] + [
             description for name, description in markers.unmarked.items() if name not in template
         ]
-        return Finding("", any(turn.mended for turn in turns), tuple(dict.fromkeys(unused)))
+        return Finding("", max((turn.repairs for turn in turns), default=0), tuple(dict.fromkeys(unused)))
 
 
 def cover(codec: Codec, view: View, *tables: Table) -> tuple[Codec, list[Table]]:
@@ -165,9 +166,11 @@ class _Markers:
             marked["content"] += self.new(part + " beside a tool call" * ("tool_calls" in message), needed)
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(call, needed) for call in message["tool_calls"]]
+        markers: dict[str, str] = {}  # The same reasoning may be there under two names.
         for name, value in message.items():
             if name in REASONING_FIELDS and isinstance(value, str):
-                marked[name] += self.new(*reasoning)
+                markers[value] = markers.get(value) or self.new(*reasoning)
+                marked[name] += markers[value]
             elif name not in _KNOWN_FIELDS or name in REASONING_FIELDS:
                 description = f"the field {name!r} of the {role}'s messages"
                 if name == "name" and role != "tool" and isinstance(value, str):

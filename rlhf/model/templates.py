@@ -4,13 +4,13 @@ import copy
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from classic.runtime.errors import UserError
-from rlhf.data.example import Example
+from rlhf.data.example import Example, text_of
 from rlhf.model.chat import Codec
 
 # Each of these goes in front of a template, and changes the messages that the template then sees.
@@ -47,12 +47,6 @@ _DEFAULT_SYSTEM = """\
 {%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages -%}
 {%- endif -%}
 """
-_PREAMBLES = {
-    "the system prompt at the start of the first message": _SYSTEM_IN_FIRST_MESSAGE,
-    "thinking turned on": _THINKING_ON,
-    "reasoning between <think> tags": _REASONING_IN_CONTENT,
-    "text passed as a content part": _CONTENT_AS_PARTS,
-}
 _HELLO = Example("A one-turn chat", [{"role": "user", "content": "Hello"}], conversational=True)
 
 
@@ -63,19 +57,26 @@ class Alternative(NamedTuple):
     """How many preambles it has. Each makes the text less like what the model was trained on."""
 
 
-def alternatives(codec: Codec, *, frozen: bool) -> Iterator[Alternative]:
-    """Templates that may keep what the model's own leaves out, with the least changed first.
+def alternatives(codec: Codec, examples: Iterable[Example], *, frozen: bool) -> Iterator[Alternative]:
+    """Templates that may keep what the model's own leaves out of these examples, with the least changed first.
 
     A frozen model cannot learn a new format, so it is only given its system prompt in another place.
     """
     if not codec.is_chat:
         return
-    bases = {"the model's chat template": codec} | ({} if frozen else _training_templates(codec))
-    names = list(_PREAMBLES)[:1] if frozen else list(_PREAMBLES)
-    for count in range(len(names) + 1):
-        for chosen, (description, base) in itertools.product(itertools.combinations(names, count), bases.items()):
+    messages = [message for each in examples for message in itertools.chain(each.prompt, *each.replies)]
+    bases, preambles = {"the model's chat template": codec}, {}
+    if any(message["role"] == "system" for message in messages):
+        preambles["the system prompt at the start of the first message"] = _SYSTEM_IN_FIRST_MESSAGE
+    if not frozen:
+        bases |= _training_templates(codec)
+        if "</think>" in text_of(messages):
+            preambles |= {"thinking turned on": _THINKING_ON, "reasoning between <think> tags": _REASONING_IN_CONTENT}
+        preambles["text passed as a content part"] = _CONTENT_AS_PARTS
+    for count in range(len(preambles) + 1):
+        for chosen, (description, base) in itertools.product(itertools.combinations(preambles, count), bases.items()):
             if chosen or base is not codec:
-                edited = base.with_edited_template("".join(_PREAMBLES[name] for name in chosen).__add__)
+                edited = base.with_edited_template("".join(preambles[name] for name in chosen).__add__)
                 yield Alternative(edited, description + (f" with {' and '.join(chosen)}" if chosen else ""), count)
 
 
