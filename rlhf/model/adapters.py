@@ -20,9 +20,9 @@ def attach(base: PreTrainedModel, place: str, weights: dict[str, Tensor]) -> Pef
     with warnings.catch_warnings(action="ignore"):
         model = PeftModel.from_pretrained(base, place)
         report = model.load_adapter(place, "default")
-    # PEFT saves a resized embedding again under the names of its wrapper's parts, and does not read those.
-    unexpected = [key for key in report.unexpected_keys if not _is_whole_embedding(key)]
-    if strays := [*report.missing_keys, *unexpected]:
+    # PEFT reports these even when they fit: a resized embedding's spare copies, and a tied output layer's tokens.
+    reported = [*report.missing_keys, *report.unexpected_keys]
+    if strays := [key for key in reported if not _is_whole_embedding(key) and "lm_head.token_adapter" not in key]:
         raise UserError(
             f"The adapter {place} does not fit {base.name_or_path}, as loaded by {type(base).__name__}: "
             f"only one of them has {min(strays)}."

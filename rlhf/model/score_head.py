@@ -13,12 +13,18 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 _MODULE = "modeling_score_head"
 _SOURCE = """\
+import torch
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 from {module} import {family}
 
 
 class {name}(GenericForSequenceClassification, {family}):
-    pass
+    def forward(self, input_ids, attention_mask=None, **kwargs):
+        states = self.base_model(input_ids, attention_mask=attention_mask).last_hidden_state
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        last = (positions * (input_ids != self.config.pad_token_id)).argmax(1)
+        return SequenceClassifierOutput(logits=self.score(states[range(len(states)), last]))
 """
 
 

@@ -24,6 +24,7 @@ _OPERATOR_AFTER = re.compile(r"\s?(?:\\pi|π|\\sqrt|√|\^(?!\{?\\circ)|\}\{)")
 _HASHES = re.compile(r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:]{0,9})?(?=[$€£]?-?[$€£]?\.?\d)", re.I)
 _HEADING = re.compile(r"\d{1,2}[.)] +\**[A-Za-z].*\n\D*\d")  # Markdown's "#### 2. Add them", with more to come
 _BOXED = re.compile(r"\\boxed\s?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
+_FRACTION = re.compile(r"(?:(?<![\d.])(\d{1,9}) ?)?\\[dt]?frac\{(-?\d{1,99})\}\{(\d{1,99})\}")  # 2\frac{1}{2} is 5/2
 _ALTERNATIVE = re.compile(r"\s?(?:,|;|or|and)? ?-?\d")
 _PLAIN_NUMBER = re.compile(r"[$€£]?-?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*(?:/\d+)?(?:\\?%|\$|\.)?")
 _MAX_DIGITS = 100
@@ -58,7 +59,7 @@ def _plain(text: str) -> str:
         ("\\$", "$"),
     ):
         text = text.replace(written, plain)
-    return re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return _FRACTION.sub(lambda match: f"{int(match[1] or 0) * int(match[3]) + int(match[2])}/{match[3]}", text)
 
 
 def _value(number: re.Match[str]) -> Fraction | None:

@@ -2,7 +2,8 @@
 
 import peft
 import pytest
-from transformers import AutoModelForSequenceClassification
+from tokenizers import processors
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import rlhf
 from benchmarks.tiny import tiny_tokenizer
@@ -73,3 +74,41 @@ def test_in_the_loop_another_tokenizer_scores_as_it_does_alone_and_the_judge_is_
     held_out = read_lines(judged.path / "evaluation/after.jsonl")
     assert [row["judge"] for row in held_out] == pytest.approx(scores("mood:GLAD", held_out), abs=1e-5)
     assert {"judge", "judge_glad_rate"} <= judged.summary["after"].keys()
+
+
+def pair_tokenizer():
+    tokenizer = tiny_tokenizer(chat=False)
+    tokenizer.backend_tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.backend_tokenizer.save("pair.json")
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(
+        tokenizer_file="pair.json", pad_token="<pad>", sep_token="</s>", model_input_names=names
+    )
+
+
+def test_a_cross_encoder_is_given_the_prompt_and_the_reply_as_a_pair():
+    model, tokenizer = tiny_classifier("bert"), pair_tokenizer()
+
+    def stock(*texts):
+        return model(**tokenizer(*texts, return_tensors="pt")).logits.item()
+
+    as_pair, joined = ([pytest.approx(each, abs=1e-5)] for each in (stock("Say", "a"), stock("Saya")))
+    plain = save_model("plain", model, tokenizer)
+    model.config.sentence_transformers = {"version": "4"}
+    crossed = save_model("crossed", model, tokenizer)
+    assert as_pair != joined
+    assert scores(crossed, ROWS[:1]) == as_pair == scores(f"{plain}@pair", ROWS[:1])
+    assert scores(plain, ROWS[:1]) == joined == scores(f"{crossed}@text", ROWS[:1])
+
+
+def test_a_regressions_output_is_not_made_a_probability():
+    model = tiny_classifier("bert", ("helpful", "long"), problem_type="regression")
+    folder = save_model("rater", model, tiny_tokenizer(chat=False))
+    assert scores("rater:long") == pytest.approx([each[1].item() for each in stock_scores(folder)], abs=1e-5)
+
+
+def test_roberta_reads_fewer_tokens_than_it_has_positions():
+    model = tiny_classifier("roberta", max_position_embeddings=34, pad_token_id=1)
+    folder = save_model("model", model, tiny_tokenizer(chat=False))
+    rows = [{"prompt": "?", "completion": "x" * (tokens - 2)} for tokens in (32, 33)]
+    assert [score is None for score in scores(folder, rows)] == [False, True]
