@@ -82,6 +82,7 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
     """With `keep_all`, no row is dropped or skipped, so an unusable one is an error."""
     columns, tally, usage = Columns(config.columns), Tally(), _ColumnUsage()
     rows = count = 0
+    first_pair: Example | None = None
     for place, given in split.rows():
         if isinstance(given, Mapping) and all(map(is_blank, given.values())):
             continue
@@ -95,6 +96,8 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
                 row_kind = kind or kind_of(row)
                 found += RowReader(row, place, row_kind, columns, tally, keep_all).examples()
                 kind = row_kind
+            if kind == "pairs" and found:
+                _check_prompts_are_alike(first_pair := first_pair or found[0], found[0])
         except UserError as error:
             if keep_all or isinstance(error, NotSkippable):
                 raise UserError(f"{place}: {error}") from None
@@ -114,6 +117,14 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
         reason = f"it holds {tally.losses()}" if tally.dropped else "it is empty"
         raise UserError(f"{split.name} has no usable rows: {reason}.")
     say(" ".join([f"{split.name}: {count:,} {kind}, {usage}", *tally.sentences()]))
+
+
+def _check_prompts_are_alike(first: Example, later: Example) -> None:
+    """Pairs may go without prompts, but where some have one, a missing one is a mistake."""
+    if first.is_running_text and not later.is_running_text:
+        raise NotSkippable(f"this row has a prompt, but {first.place} has none.")
+    if later.is_running_text and not first.is_running_text:
+        raise UserError("this row has no prompt, but earlier rows have one.")
 
 
 class _ColumnUsage:

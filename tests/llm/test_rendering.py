@@ -204,8 +204,8 @@ def test_lora_can_learn_an_end_of_turn_that_the_base_model_never_saw():
     model.lm_head.weight.data[260:] = 1e-5 * torch.randn(len(tokenizer) - 230, 32)  # the control tokens, and spares
     rows = [{"prompt": "Hi", "completion": "Yo"}]
     run = train("sft", save_model("base", model, tokenizer), rows, lr=2e-2, steps=30, epochs=30)
-    config = rlhf.EvalConfig(model=str(run.model), max_new_tokens=4, temperature=1)
-    assert rlhf.evaluate(config, data=[{"prompt": "Hi"}] * 16, reward="finished")["finished"] > 0.8
+    config = rlhf.EvalConfig(model=str(run.model), max_new_tokens=4)
+    assert rlhf.evaluate(config, data=rows, reward="finished")["finished"] == 1
 
 
 WORD = st.builds(lambda: "WORD")

@@ -196,6 +196,12 @@ def test_plain_text_and_pairs_with_no_prompt():
     assert read([{"chosen": "a", "rejected": "b"}]) == [{"prompt": chat(""), "chosen": "a", "rejected": "b"}]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_pair_may_not_lack_the_prompt_that_others_have(order):
+    with pytest.raises(rlhf.UserError, match=r"row 2: this row has (a|no) prompt"):
+        read([PAIR, {"chosen": "a", "rejected": "b"}][::order])
+
+
 def test_a_few_unusable_rows_are_counted_and_many_are_an_error(capsys):
     def rows(empty):
         return [{"prompt": "" if number < empty else "?", "completion": "!"} for number in range(100)]
