@@ -48,7 +48,7 @@ class Table:
         return len(self.spans)
 
     def __getitem__(self, index: int) -> Example:
-        start, end = self.spans[index]
+        start, end = self.spans[index].tolist()
         return pickle.loads(self.storage[start:end])  # our own bytes, from a file with no name
 
     def __iter__(self) -> Iterator[Example]:

@@ -59,6 +59,8 @@ def _plain(text: str) -> str:
         ("\\$", "$"),
     ):
         text = text.replace(written, plain)
+    if "frac" not in text:
+        return text
     return _FRACTION.sub(lambda match: f"{int(match[1] or 0) * int(match[3]) + int(match[2])}/{match[3]}", text)
 
 
@@ -75,12 +77,12 @@ def _value(number: re.Match[str]) -> Fraction | None:
 def gold_answer(example: Example) -> Fraction:
     """A plain number, alone or as what a worked solution marks as its result."""
     given = gold_text(example, "gsm8k")
-    text = _plain(given)
-    if "####" in text:
-        text = text.rpartition("####")[2]
-    elif "\\boxed" in text and (boxed := _BOXED.match(text, text.rindex("\\boxed"))):
+    text = _plain(given.rpartition("####")[2])
+    if "\\boxed" in text and (boxed := _BOXED.match(text, text.rindex("\\boxed"))):
         text = boxed[1]
     text = text.strip()
+    if text.isdecimal() and len(text) <= _MAX_DIGITS:  # Nearly every gold is, and is read much sooner for it.
+        return Fraction(int(text))
     if re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", text):
         raise UserError(f"{example.place}: the answer {brief(given)} has a decimal comma. Write it with a point.")
     if len(text) > _MAX_DIGITS or not _PLAIN_NUMBER.fullmatch(text) or (gold := final_answer(text)) is None:
