@@ -80,7 +80,7 @@ def test_links_and_flags_exist(page):
         ).lower().replace("-", " ")
     configs = [each for module in (classic.config, rlhf.config) for each in vars(module).values()]
     names = {field.name for each in configs if dataclasses.is_dataclass(each) for field in dataclasses.fields(each)}
-    others = {"--help", "--config", "--gsm8k", "--peer-micro-batch", "--nnodes", "--cpu", "--num"}
+    others = {"--help", "--config", "--gsm8k", "--peer-micro-batch", "--peer-precision", "--nnodes", "--cpu", "--num"}
     known = {flag(prefix + name) for name in names for prefix in ("", "no_")} | others
     assert set(re.findall(r"`(--[a-z][a-z0-9-]*)", text)) <= known
 
