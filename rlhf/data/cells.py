@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from classic.runtime.errors import UserError
@@ -40,11 +41,10 @@ def parsed(cell: Any) -> Any:
     """The list or object that a cell's text spells, as JSON or as pandas prints it. Any other cell is unchanged."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return json.loads(json.dumps(ast.literal_eval(cell.strip())))  # Not a set, for example, which JSON lacks.
     return cell
 
 

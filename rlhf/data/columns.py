@@ -13,6 +13,7 @@ Row = dict[str, Any]
 # The first name in each tuple wins over the rest. Two of the rest together are ambiguous.
 PROMPT = ("prompt", "question", "instruction", "query", "problem")
 BEFORE_PROMPT, AFTER_PROMPT = ("body",), ("input", "context")  # They join the prompt, as paragraphs of their own.
+CHOICES = ("choices", "options")
 CONVERSATION = ("messages", "conversations", "conversation")
 COMPLETION = ("completion", "response", "output", "reply")
 GOLD = ("solution", "answer", "answers")  # SFT takes the first of these where there is no completion.
@@ -36,7 +37,7 @@ CONTESTS: tuple[tuple[str, str, tuple[str, ...], dict[str, int]], ...] = (
     ("response_0", "response_1", ("better_response_id",), {"0": 0, "1": 1}),
 )
 KNOWN = frozenset(("system", "system_prompt", "history", "text", "margin", "weight", "chat_template_kwargs")).union(
-    *(PROMPT, BEFORE_PROMPT, AFTER_PROMPT, CONVERSATION, COMPLETION, GOLD, THUMBS, TOOLS, MEDIA),
+    *(PROMPT, BEFORE_PROMPT, AFTER_PROMPT, CHOICES, CONVERSATION, COMPLETION, GOLD, THUMBS, TOOLS, MEDIA),
     *(CANDIDATES, SCORES, RANKS, *PAIRS),
     *((first, second, *labels) for first, second, labels, _ in CONTESTS),
 )

@@ -57,6 +57,8 @@ class Example:
     """The row's own arguments for the chat template, `tools` among them."""
     prefilled: bool = False
     """Whether the prompt ends with the start of the assistant's message, which a reply continues."""
+    suffix: str = ""
+    """What --prompt-suffix has added to the user's last message."""
 
     def answered(self, reply: list[Message]) -> list[Message]:
         if not self.prefilled:
@@ -71,7 +73,7 @@ class Example:
         prompt = self.prompt.copy()
         last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=-1)
         prompt[last] = prompt[last] | {"content": f"{prompt[last]['content']} {suffix}"}
-        return replace(self, prompt=prompt)
+        return replace(self, prompt=prompt, suffix=suffix)
 
     @property
     def given_prompt(self) -> str | list[Message]:

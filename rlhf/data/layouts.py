@@ -36,7 +36,8 @@ def _openai_request(row: Row) -> None:
 def _gemini(row: Row) -> None:
     if isinstance(row["contents"], list) and "messages" not in row:
         system = row.pop("systemInstruction", None) or row.pop("system_instruction", None)
-        opening = [{**system, "role": "system"}] if isinstance(system, Mapping) else []
+        system = system if isinstance(system, Mapping) or not system else {"content": system}
+        opening = [{**system, "role": "system"}] if system else []
         row["messages"] = opening + row.pop("contents")
 
 

@@ -16,7 +16,7 @@ _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's and ms-swift's, whose
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response", "ipython"), "tool"),
 }
 _CONTENT_FIELDS = ("content", "value", "parts", "text", "refusal")
@@ -24,6 +24,8 @@ _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 _MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
+_RESULT_PARTS = ("functionResponse", "function_response")
+_WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
@@ -81,12 +83,14 @@ def _add_message(messages: list[Message], given: Any, column: str) -> None:
         messages += results
         if results and not message["content"]:
             return
-    elif content is not None or not message.keys() & {"tool_calls", *REASONING_FIELDS}:
+    elif content is not None or not (message["role"] == "tool" or message.keys() & {"tool_calls", *REASONING_FIELDS}):
         message["content"] = as_text(content, column)
 
     if role in _CALL_ROLES and messages and messages[-1]["role"] == "assistant":  # They make up one turn.
         calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
         messages[-1] = message | messages[-1] | {"tool_calls": calls}
+    elif message["role"] == "tool" and _WRAPPED_RESULT.fullmatch(message["content"]):  # The template adds the tags.
+        messages += [message | {"content": text} for text in filter(None, _WRAPPED_RESULT.split(message["content"]))]
     else:
         messages.append(message)
 
@@ -111,7 +115,8 @@ def _other_fields(fields: dict[str, Any], column: str) -> dict[str, Any]:
 def _are_parts(content: Any) -> bool:
     """A tool's result may be content parts, or any JSON of its own."""
     return isinstance(content, list) and any(
-        isinstance(part, Mapping) and (part.get("type") in (*_TEXT_PARTS, *_MEDIA_FIELDS) or "functionResponse" in part)
+        isinstance(part, Mapping)
+        and (part.get("type") in (*_TEXT_PARTS, *_MEDIA_FIELDS) or part.keys() & _RESULT_PARTS)
         for part in content
     )
 
@@ -121,11 +126,11 @@ def _add_part(message: Message, part: Any, column: str) -> Message | None:
     if not isinstance(part, Mapping):
         part = {"text": part}
     kind = part.get("type") or ("thinking" if part.get("thought") else "text")
-    if call := part if kind == "tool_use" else part.get("functionCall"):
+    if call := part if kind == "tool_use" else part.get("functionCall") or part.get("function_call"):
         message["tool_calls"] = message.get("tool_calls", []) + as_calls(call, column)
     elif kind == "tool_result":
         return _result({"tool_call_id": part.get("tool_use_id"), "content": part.get("content", "")}, column)
-    elif result := part.get("functionResponse"):
+    elif result := part.get("functionResponse") or part.get("function_response"):
         return _result({"name": result.get("name"), "content": result.get("response")}, column)
     else:
         text = next((part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None)

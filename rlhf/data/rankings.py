@@ -36,7 +36,8 @@ def take_ranking(row: Row) -> list[Candidate]:
     """Take the replies out of a row, the best first. There are none if it does not rank any."""
     for chosen, rejected in names.PAIRS:
         if chosen in row and rejected in row:
-            return [(1, row.pop(chosen), chosen), (0, row.pop(rejected), rejected)]
+            is_tie = any(normalise(row[name]) in _TIES for name in ("winner", "status") if name in row)
+            return [(not is_tie, row.pop(chosen), chosen), (0, row.pop(rejected), rejected)]
     return sorted(_take_contest(row) or _take_list(row), key=lambda candidate: -candidate[0])
 
 

@@ -6,20 +6,21 @@ from typing import Any
 
 from classic.runtime.errors import UserError
 from rlhf.data import columns as names
-from rlhf.data.cells import NotSkippable, as_text, brief, is_blank, is_missing, parsed
+from rlhf.data.cells import NotSkippable, as_text, brief, is_blank, parsed
 from rlhf.data.columns import Columns, Row, listing, normalise, one_of
 from rlhf.data.example import Example, Kind, Message, assistant, is_trained, text_of
+from rlhf.data.marks import has_no_weight, take_thumbs_down
 from rlhf.data.messages import TEXT_ONLY, as_messages
+from rlhf.data.paragraphs import has_paragraphs, take_paragraphs
 from rlhf.data.rankings import has_ranking, take_ranking
 from rlhf.data.tally import Tally
-from rlhf.data.tools import as_tools, calls_in_answer
+from rlhf.data.tools import are_listed_in, as_tools, calls_in_answer
 
 _NEEDED = {
     "prompts": "a prompt column (prompt, question, instruction or messages)",
     "completions": "a prompt and a completion (or response, output or answer), or messages that end in one",
     "pairs": "chosen and rejected; or response_a, response_b and winner; or responses with scores or ranks",
 }
-_THUMBS_DOWN = ("false", "bad", "undesirable", "thumbs_down", "👎")
 _BOOKKEEPING = ("id", "source", "split", "margin", "weight")
 _COMPLETION_COLUMNS = frozenset(names.COMPLETION)
 _RARE_COLUMNS = frozenset((*names.MEDIA, *names.TOOLS, "chat_template_kwargs"))
@@ -44,7 +45,7 @@ class RowReader:
         self.columns, self.tally, self.keep_all = columns, tally, keep_all
         self.conversational = self.ends_with_prefill = False
         self.has_ranking, self.has_completion = has_ranking(row), not _COMPLETION_COLUMNS.isdisjoint(row)
-        self.system = self.optional_text("system") or self.optional_text("system_prompt")
+        self.system = self.take_system("system") or self.take_system("system_prompt")
         self.template_kwargs: dict[str, Any] = {}
         if not _RARE_COLUMNS.isdisjoint(row):
             self.refuse_media()
@@ -52,7 +53,7 @@ class RowReader:
 
     def examples(self) -> Iterator[Example]:
         prompt = self.take_prompt()
-        if self.kind != "prompts" and not self.keep_all and self.take_thumbs_down():
+        if self.kind != "prompts" and not self.keep_all and self.is_marked_as_bad(has_prompt=bool(prompt)):
             self.tally.dropped["rows marked as bad"] += 1
         elif self.kind == "pairs":
             yield from self.pairs(prompt)
@@ -88,6 +89,8 @@ class RowReader:
             if not answer_the_prompt and any(each["role"] in ("user", "system") for each in chosen + rejected):
                 if not self.drops("pairs that differ before the last reply"):
                     raise UserError("the two conversations differ before their last reply.")
+            elif not is_trained(chosen[-1]) and self.drops("rows marked as bad"):
+                continue
             elif not self.drops("ties" if high == low else _flaw(text_of(chosen), text_of(rejected))):
                 yield self.example(self.whole_prompt(prompt, context), (chosen, rejected))
 
@@ -107,6 +110,9 @@ class RowReader:
         prefilled = self.ends_with_prefill and prompt[-1]["role"] == "assistant"
         if prefilled:
             self.tally.remarks["the prompt ends with the assistant's words, which the reply continues"] += 1
+        if self.template_kwargs.get("tools") and are_listed_in(prompt[0], self.template_kwargs["tools"]):
+            del self.template_kwargs["tools"]
+            self.tally.remarks["the system prompt lists the tools, so the template does not list them again"] += 1
         unread = tuple(name for name in self.row if name in columns)
         return Example(
             self.place, prompt, replies, columns, self.conversational, unread, self.template_kwargs, prefilled
@@ -118,9 +124,12 @@ class RowReader:
             "Name yours with --columns, as in --columns prompt=MY_COLUMN."
         )
 
-    def optional_text(self, name: str) -> str:
-        cell = self.row.pop(name, None)
-        return "" if is_missing(cell) else as_text(cell, name)
+    def take_system(self, name: str) -> str:
+        if is_blank(cell := self.row.pop(name, None)):
+            return ""
+        if isinstance(cell, list):  # content parts
+            cell = text_of(as_messages([{"role": "system", "content": cell}], name) or [])
+        return as_text(cell, name)
 
     def refuse_media(self) -> None:
         for name in names.MEDIA:
@@ -132,6 +141,8 @@ class RowReader:
             if not isinstance(arguments, Mapping):
                 raise UserError(f"'chat_template_kwargs' should hold an object, but holds {brief(arguments)}.")
             self.template_kwargs = dict(arguments)
+            if "tools" in arguments:
+                self.row["tools"] = self.row.get("tools") or self.template_kwargs.pop("tools")
         for name in names.TOOLS:
             tools = [] if is_blank(self.row.get(name)) else as_tools(self.row[name], name)
             if tools is not None:
@@ -140,22 +151,10 @@ class RowReader:
                 self.template_kwargs["tools"] = tools
                 return
 
-    def take_thumbs_down(self) -> bool:
-        """Whether a column marks the row as one not to learn from."""
-        if "weight" in self.row and normalise(self.row["weight"]) in ("0", "0.0"):
-            return True
+    def is_marked_as_bad(self, *, has_prompt: bool) -> bool:
         # Beside running text or a pair, a label is a class or the winner.
-        if self.has_ranking or "text" in self.row or not (name := one_of(self.row, names.THUMBS, "label")):
-            return False
-        mark = normalise(self.row[name]).removesuffix(".0")
-        if name == "label" and mark == "0":
-            raise NotSkippable(
-                "'label' is 0, which could be a thumbs down or a class. Add --columns thumbs=label to leave "
-                "such rows out, or --columns label= to train on them."
-            )
-        if mark in (*_THUMBS_DOWN, "true") or name != "label":
-            del self.row[name]
-        return mark in _THUMBS_DOWN or (name != "label" and mark in ("0", "_1", "no", "down"))
+        is_running_text = "text" in self.row and not has_prompt
+        return has_no_weight(self.row) or (not (self.has_ranking or is_running_text) and take_thumbs_down(self.row))
 
     def take_prompt(self) -> list[Message] | None:
         """The conversation so far, if a column of its own gives it. It may end with the reply."""
@@ -172,7 +171,11 @@ class RowReader:
 
         cell = row.pop(name)
         if (messages := as_messages(cell, name)) is None:
-            messages = [{"role": "user", "content": self.with_paragraphs(as_text(cell, name))}]
+            text = as_text(cell, name)
+            messages = [{"role": "user", "content": take_paragraphs(row, text) if has_paragraphs(row) else text}]
+            if self.kind == "prompts" and isinstance(row.get("messages"), list):  # It may have the system prompt.
+                first = (as_messages(row["messages"][:1], "messages") or [assistant("")])[0]
+                self.system = self.system or first["content"] * (first["role"] == "system")
         elif messages:
             self.conversational = not isinstance(cell, str)
             if messages[-1] == assistant(""):
@@ -182,16 +185,6 @@ class RowReader:
         if not any(message["content"].strip() for message in messages):
             raise UserError(f"the prompt in {name!r} is empty.")
         return self.take_history() + messages if "history" in row else messages
-
-    def with_paragraphs(self, question: str) -> str:
-        """The prompt's text, between the columns that lead up to it and those that follow it."""
-        if not self.row:
-            return question
-        before, after = (
-            [self.optional_text(name) for name in group if not isinstance(self.row.get(name, []), list | dict)]
-            for group in (names.BEFORE_PROMPT, names.AFTER_PROMPT)
-        )
-        return "\n\n".join(filter(None, [*before, question, *after]))
 
     def take_history(self) -> list[Message]:
         history = self.row.pop("history") or []
@@ -235,12 +228,23 @@ class RowReader:
             if calls := calls_in_answer(row[golds[0]], self.template_kwargs.get("tools", [])):
                 del row[golds[0]]
                 return [assistant("") | {"tool_calls": calls}]
-            return self.reply(row.pop(golds[0]), golds[0])
+            return self.reply(self.take_gold(golds[0]), golds[0])
         if not any(message["role"] == "assistant" for message in prompt[1:]):
             raise self.lacking()
         self.leave_off_unanswered(prompt)
         self.ends_with_prefill = False
         return [prompt.pop()]
+
+    def take_gold(self, name: str) -> Any:
+        gold = self.row.pop(name)
+        if str(gold).isdecimal() and any(each in self.given and each not in self.row for each in names.CHOICES):
+            raise NotSkippable(f"{name!r} is {gold}, which is not one of the choices' letters. Give a 'completion'.")
+        gold = gold["text"] if isinstance(gold, Mapping) and "text" in gold and "role" not in gold else gold  # SQuAD's
+        if not (isinstance(gold, list) and gold and isinstance(gold[0], str)):
+            return gold
+        if len(set(gold)) > 1:
+            self.tally.remarks["there are several right answers, and the first is learned"] += 1
+        return gold[0]
 
     def take_ranked(self) -> list[tuple[float, list[Message]]]:
         """Each reply with its merit, the best first."""
@@ -254,8 +258,8 @@ class RowReader:
             prompt = context or self.empty_prompt()
         elif context:
             self.ends_with_prefill = False
-            said = {(message["role"], message["content"].strip()) for message in context}
-            if all((each["role"], each["content"].strip()) in said for each in prompt if each["role"] != "system"):
+            said = {(message["role"], *message["content"].split()) for message in context}
+            if all((each["role"], *each["content"].split()) in said for each in prompt if each["role"] != "system"):
                 systems = [message for message in prompt if message["role"] == "system"]
                 prompt = self.with_system(context, systems) if systems else context
             else:

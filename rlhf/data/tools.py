@@ -1,10 +1,12 @@
 """Tool schemas and tool calls, in the form that transformers' chat templates expect."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from classic.runtime.errors import UserError
 from rlhf.data.cells import brief, parsed
+from rlhf.data.example import Message
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SCHEMA_NAMES = {"input_schema": "parameters"}  # Anthropic's
@@ -16,7 +18,7 @@ def as_tools(cell: Any, column: str) -> list[dict[str, Any]] | None:
     if isinstance(tools, str) and tools.replace(" ", "").replace("\n", "").startswith("[{"):
         raise UserError(f"{column!r} looks like a list of tools, but is not valid JSON.")
     tools = [parsed(tool) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, Mapping) for tool in tools):
+    if not all(map(_is_object, tools)):
         return None
     # Gemini nests its functions one level down.
     nested = [tool.get("functionDeclarations") or tool.get("function_declarations") or [tool] for tool in tools]
@@ -29,7 +31,22 @@ def _schema(tool: Mapping[str, Any], column: str) -> dict[str, Any]:
     if not isinstance(tool.get("name"), str):
         raise UserError(f"each tool in {column!r} should have a name, but one is {brief(tool)}.")
     function = {_SCHEMA_NAMES.get(key, key): value for key, value in tool.items() if key != "type"}
+    by_name = function.get("parameters")
+    if isinstance(by_name, Mapping) and "properties" not in by_name and all(map(_is_object, by_name.values())):
+        function["parameters"] = {"type": "object", "properties": by_name}  # xLAM leaves this level out.
     return {"type": "function", "function": function}
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def are_listed_in(message: Message, tools: list[dict[str, Any]]) -> bool:
+    """Whether it is a system prompt that spells out all of their schemas, as in Hermes' data."""
+    if message["role"] != "system":
+        return False
+    listed = set(re.findall(r"""["']name["']: ?["']([^"']+)""", message["content"]))
+    return all(tool["function"]["name"] in listed for tool in tools)
 
 
 def as_calls(cell: Any, column: str) -> list[dict[str, Any]]:
@@ -43,6 +60,8 @@ def _call(call: Any, column: str) -> dict[str, Any]:
         raise UserError(f"a tool call in {column!r} should have a name and arguments, but is {brief(call)}.")
     # OpenAI keeps arguments as JSON text, which most templates would quote a second time.
     arguments: Any = next((parsed(function[key]) for key in _ARGUMENTS if function.get(key)), {})
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        raise UserError(f"a tool call in {column!r} has arguments that are not valid JSON: {brief(arguments)}.")
     others = {key: value for key, value in call.items() if key not in ("type", "function", "name", *_ARGUMENTS)}
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}} | others
 
@@ -60,10 +79,9 @@ def calls_in_answer(cell: Any, tools: list[dict[str, Any]]) -> list[dict[str, An
 def without_arrow_padding(row: dict[str, Any]) -> dict[str, Any]:
     """Arrow gives every call and schema the keys of all the others, as nulls, which a template would print."""
     for name, cell in row.items():
-        is_objects = isinstance(cell, list) and cell and isinstance(cell[0], dict)
-        if (is_objects and (name in ("tools", "functions") or "tool_calls" in cell[0])) or (
-            name == "chat_template_kwargs"
-        ):
+        first = cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], dict) else {}
+        has_calls = "tool_calls" in first or any(isinstance(first.get(key), list) for key in ("content", "parts"))
+        if has_calls or name in ("tools", "functions", "chat_template_kwargs"):
             row[name] = _without_nulls(cell)
     return row
 

@@ -96,8 +96,22 @@ class Codec:
     def opening(self, example: Example) -> Turn:
         """The prompt, left open for a reply."""
         raw = not self.is_chat or self.is_formatted(example)
-        text = _plain_text(example, None) if raw else self._apply_template(example, None)
+        if raw:
+            text = _plain_text(example, None)
+        elif example.prefilled and "<think>" in example.prompt[-1]["content"].rpartition("</think>")[2]:
+            text = self._with_thinking_begun(example)
+        else:
+            text = self._apply_template(example, None)
         return Turn(text, text, raw)
+
+    def _with_thinking_begun(self, example: Example) -> str:
+        """Templates would take a prefill whose reasoning is not closed for an answer, and put a block before it."""
+        *earlier, start = example.prompt
+        prompt = self._apply_template(replace(example, prompt=earlier, prefilled=False), None)
+        if prompt.rstrip().endswith("</think>"):
+            raise UserError(f"{example.place}: the reply has reasoning, but the chat template has thinking turned off.")
+        is_begun = prompt.rstrip().endswith("<think>")
+        return prompt + (start["content"].removeprefix("<think>").lstrip("\n") if is_begun else start["content"])
 
     def conversation(self, example: Example, reply: list[Message]) -> Turn:
         """The prompt and a reply, as a reward model reads them."""
@@ -120,7 +134,7 @@ class Codec:
         text, stops = whole.text, tuple(self.stop_tokens)
         if whole.raw:
             return Turn(prompt, text if text.rstrip().endswith(stops) else text + self.tokenizer.eos_token, raw=True)
-        if starts_wrongly := not (example.prefilled or text.startswith(prompt)):
+        if starts_wrongly := not text.startswith(prompt):
             text = prompt + self._reply_to_follow(prompt, example, message)
         ends = [text.rindex(stop) + len(stop) for stop in stops if stop in text[len(prompt) :]]
         if not ends:
@@ -134,6 +148,8 @@ class Codec:
 
         DeepSeek-R1's prompts end in `<think>`, for example, and its finished turns do not have it.
         """
+        if example.prefilled:
+            return message["content"] + self.closing
         *earlier, last = example.prompt
         marked = replace(example, prompt=[*earlier, last | {"content": last["content"] + "TANDEM-END"}])
         asked, answered = (
@@ -175,9 +191,9 @@ class Codec:
         if not text.startswith(tuple(self._special_tokens_in(before))):
             return False
         formatted = any(token in text for token in self._special_tokens_in(after))
-        if formatted and (len(example.prompt) > 1 or example.template_kwargs):
+        if formatted and (len(example.prompt) > 1 or example.template_kwargs or example.suffix):
             raise UserError(
-                f"{example.place}: the prompt is formatted already, so no system prompt or tools can be added."
+                f"{example.place}: the prompt is formatted already, so no system prompt, tools or suffix can be added."
             )
         return formatted
 
@@ -208,7 +224,7 @@ class Codec:
                 call = ""
             after_call = call.rpartition("add")[2].rstrip() if "add" in call else ""
             if set(ending := self._special_tokens_in(after_call)).isdisjoint(stops):
-                stops += filter(after_call.endswith, ending[-1:])
+                stops += [token for token in ending[-1:] if after_call.endswith(token)]
         return list(dict.fromkeys(filter(None, stops)))
 
     def _special_tokens_in(self, text: str) -> list[str]:

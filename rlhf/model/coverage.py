@@ -86,8 +86,10 @@ class Forms:
             culprit = "the chat template" if codec.is_chat else "text with no chat template"
             return Finding(f"{example.place}: {culprit} leaves out {' and '.join(dict.fromkeys(lost))}.")
         template = str(codec.tokenizer.chat_template) if codec.is_chat else ""
-        unused = [name for name, _ in absent] + [
-            description for name, description in markers.unmarked.items() if name not in template
+        unmarked = {name: f"the argument {name!r}" for name in codec.template_kwargs} | markers.unmarked
+        unused = [name for name, _ in absent]
+        unused += [
+            described for name, described in unmarked.items() if name not in template or name in REASONING_FIELDS
         ]
         return Finding("", max((turn.repairs for turn in turns), default=0), tuple(dict.fromkeys(unused)))
 
@@ -123,11 +125,12 @@ def form_of(example: Example) -> Hashable:
         return outline if len(message) == 2 else (*outline, *message, len(message.get("tool_calls", ())))
 
     arguments = [(name, value if isinstance(value, bool) else None) for name, value in example.template_kwargs.items()]
+    tool_fields = frozenset(tuple(tool["function"]) for tool in example.template_kwargs.get("tools", ()))
     may_be_formatted = (
         example.prompt[-1]["content"].lstrip().startswith(("<", "[")) and example.prompt[-1]["content"][:4]
     )
     conversations = [tuple(map(shape, messages)) for messages in (example.prompt, *example.replies)]
-    return *conversations, *arguments, example.prefilled, may_be_formatted
+    return *conversations, *arguments, tool_fields, example.prefilled, may_be_formatted
 
 
 @dataclass

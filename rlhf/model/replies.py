@@ -24,7 +24,9 @@ class ReplyReader:
         if self._channel_parser:
             from trl.chat_template_utils import parse_response
 
-            return assistant("") | parse_response(self._channel_parser, tokens, prefix=prompt)
+            nothing = [self.codec.tokenizer.eos_token_id]
+            prefill, whole = (parse_response(self._channel_parser, each, prefix=prompt) for each in (nothing, tokens))
+            return assistant("") | whole | {"content": whole["content"].removeprefix(prefill["content"])}
         return assistant(self.codec.decode(tokens[: len(tokens) - finished]))
 
     @cached_property

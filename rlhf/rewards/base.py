@@ -24,6 +24,12 @@ class Reply:
         """What the assistant says last."""
         return self.messages[-1]["content"]
 
+    @property
+    def answer(self) -> str:
+        """The same from the start of any prefill, and without its reasoning. If that is not closed, there is none."""
+        text = self.example.answered(self.messages)[-1]["content"].rpartition("</think>")[2]
+        return text.partition("<think>")[0]
+
 
 class NoTokens(Tokens):
     """Stands for `completion_ids` where there is no tokenizer, so that using them is an error and not a 0."""

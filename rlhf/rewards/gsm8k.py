@@ -25,6 +25,8 @@ _HASHES = re.compile(r"####[\s*:]{0,9}(?:(?:the )?(?:final )?answer(?: is)?[\s*:
 _HEADING = re.compile(r"\d{1,2}[.)] +\**[A-Za-z].*\n\D*\d")  # Markdown's "#### 2. Add them", with more to come
 _BOXED = re.compile(r"\\boxed\s?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _FRACTION = re.compile(r"(?:(?<![\d.])(\d{1,9}) ?)?\\[dt]?frac\{(-?\d{1,99})\}\{(\d{1,99})\}")  # 2\frac{1}{2} is 5/2
+_UNIT = re.compile(r"\\(?:text|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?")
+_SUM = re.compile(r"^[-+*/×÷x()$\d.,\s]{1,200}=")  # "#### 9 * 2 = 18"
 _ALTERNATIVE = re.compile(r"\s?(?:,|;|or|and)? ?-?\d")
 _PLAIN_NUMBER = re.compile(r"[$€£]?-?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*(?:/\d+)?(?:\\?%|\$|\.)?")
 _MAX_DIGITS = 100
@@ -34,15 +36,17 @@ def final_answer(text: str, *, strict: bool = False) -> Fraction | None:
     """The number in the last `####` or `\\boxed{}`, or else the last number. `strict` demands `####`."""
     text = _plain(text)
     marks = [mark for mark in _HASHES.finditer(text) if not _HEADING.match(text, mark.end())]
-    marks += () if strict else _BOXED.finditer(text)
+    marks += () if strict else (box for box in _BOXED.finditer(text) if box[1].strip())
     if not marks:
         numbers = [] if strict else list(_NUMBER.finditer(text))
         return _value(numbers[-1]) if numbers else None
     mark = max(marks, key=re.Match.start)
     if mark.re is _BOXED:
-        numbers = list(_NUMBER.finditer(mark[1].rpartition("=")[2]))
-        return _value(numbers[0]) if len(numbers) == 1 else None
-    number = _NUMBER.search(line := text[mark.end() :].partition("\n")[0])
+        boxed = _UNIT.sub("", mark[1].rpartition("=")[2]).replace("- ", "-")
+        numbers = list(_NUMBER.finditer(boxed))
+        return _value(numbers[0]) if len(numbers) == 1 and not re.search(r"\d[nxyz]\b", boxed) else None
+    line = text[mark.end() :].partition("\n")[0]
+    number = _NUMBER.search(line := _SUM.sub("", line))
     return _value(number) if number and not _ALTERNATIVE.match(line, number.end()) else None
 
 
@@ -50,6 +54,7 @@ def _plain(text: str) -> str:
     """Undo the ways that LaTeX and typography write a number."""
     for written, plain in (
         ("−", "-"),
+        ("–", "-"),
         ("－", "-"),
         ("．", "."),
         ("\u202f", " "),
@@ -61,6 +66,7 @@ def _plain(text: str) -> str:
         text = text.replace(written, plain)
     if "frac" not in text:
         return text
+    text = re.sub(r"frac(\d)(\d)", r"frac{\1}{\2}", text)
     return _FRACTION.sub(lambda match: f"{int(match[1] or 0) * int(match[3]) + int(match[2])}/{match[3]}", text)
 
 
@@ -99,7 +105,7 @@ class GSM8K(Reward):
     name = "gsm8k"
 
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
-        return [float(final_answer(reply.text) == gold_answer(reply.example)) for reply in replies]
+        return [float(final_answer(reply.answer) == gold_answer(reply.example)) for reply in replies]
 
     def check(self, example: Example) -> None:
         gold_answer(example)
@@ -108,5 +114,5 @@ class GSM8K(Reward):
         gold = gold_answer(reply.example)
         return {
             "accuracy": score,
-            "strict_accuracy": float(final_answer(reply.text, strict=True) == gold),
+            "strict_accuracy": float(final_answer(reply.answer, strict=True) == gold),
         }

@@ -45,7 +45,7 @@ class Math(Reward):
         self.worker: _Worker | None = None
 
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
-        verdicts = [self._is_right(gold_text(reply.example, self.name), reply.text) for reply in replies]
+        verdicts = [self._is_right(gold_text(reply.example, self.name), reply.answer) for reply in replies]
         if undecided := [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None]:
             say(
                 f"The math reward gave up on {len(undecided)} of {len(replies)} replies after {SECONDS_PER_REPLY:g} "

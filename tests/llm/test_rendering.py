@@ -134,6 +134,15 @@ def test_a_reply_continues_a_prefill():
     assert (chosen["trained"], rejected["trained"]) == ([" 3}<|im_end|>\n"], [" 4}<|im_end|>\n"])
 
 
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507", "smollm2"])
+def test_a_prefill_may_begin_the_reasoning(template):
+    row = {"prompt": [ASKED, says("assistant", "<think>\nLet me")], "completion": " see</think>\n\n5"}
+    (rollout,), (line,) = preview(template, row, trainer="grpo"), preview(template, row)
+    assert rollout["text"].endswith("<|im_start|>assistant\n<think>\nLet me")
+    assert rollout["text"] + line["trained"][0] == line["text"]
+    assert "".join(line["trained"][0].split()) == "see</think>5<|im_end|>"
+
+
 def test_fields_and_arguments_that_the_template_ignores_are_named(capsys):
     preview("smollm2", {"messages": [ASKED | {"name": "Ada", "mood": 1}, ANSWERED], "chat_template_kwargs": {"x_y": 1}})
     told = capsys.readouterr().err.rpartition("The chat template does not use")[2]
@@ -144,6 +153,8 @@ def test_a_formatted_prompt_is_not_formatted_again():
     prompt = "<|im_start|>user\n0 + 2?<|im_end|>\n<|im_start|>assistant\n"
     (line,) = preview("qwen2_5", {"prompt": prompt, "completion": "2"})
     assert (line["text"], line["trained"]) == (f"{prompt}2<|im_end|>\n", ["2<|im_end|>\n"])
+    with pytest.raises(rlhf.UserError, match="formatted already"):
+        preview("qwen2_5", {"prompt": prompt, "completion": "2"}, prompt_suffix="Box it.")
 
 
 def test_sft_starts_where_a_reasoning_models_rollout_does():

@@ -72,6 +72,26 @@ def test_a_call_is_a_reply_in_a_pair_and_needs_no_text():
     assert read([{"messages": [says("user", "When?"), CALLED]}])[0]["completion"] == [CALLED]
 
 
+def test_hermes_tools_and_results_are_not_written_twice():
+    listing = says("system", f"<tools>{json.dumps(TOOLS)}</tools>")
+    results = says("tool", "<tool_response>\nNoon\n</tool_response>\n<tool_response>\nDusk\n</tool_response>")
+    (row,) = read([{"messages": [listing, *chat("When?"), CALLED, results], "tools": TOOLS}], "grpo")
+    assert row["prompt"][-2:] == [says("tool", "Noon"), says("tool", "Dusk")]
+    assert "tools" not in row
+
+
+def test_xlams_parameters_become_a_schema():
+    flat = SCHEMA | {"parameters": SCHEMA["parameters"]["properties"]}
+    assert read([{"prompt": "When?", "chat_template_kwargs": {"tools": [flat]}}])[0]["tools"] == TOOLS
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1', "{'a': {1, 2}}"])
+def test_broken_arguments_are_not_learned(arguments):
+    reply = says("assistant", "", tool_calls=[{"name": "f", "arguments": arguments}])
+    with pytest.raises(rlhf.UserError, match="arguments that are not valid JSON"):
+        read([{"messages": [*chat("When?"), reply]}])
+
+
 def test_arrow_adds_no_arguments_to_a_call():
     other = says("assistant", "", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}])
     rows = [{"messages": [says("user", "When?"), reply]} for reply in (CALLED, other)]
@@ -117,6 +137,8 @@ def test_a_prefill_stays_in_the_prompt():
         ({"label": "TRUE"}, {"label": "FALSE"}),
         ({"kto_tag": 1}, {"kto_tag": 0}),
         ({"weight": 1}, {"weight": 0}),
+        ({"weight": True}, {"weight": False}),
+        ({"label": True, "text": "Hi Hello."}, {"label": False, "text": "Hi Go away."}),
     ],
 )
 def test_rows_marked_as_bad_are_not_imitated(good, bad, capsys):
@@ -137,6 +159,41 @@ def test_sft_learns_the_winner_and_nothing_from_a_tie(capsys):
     rows = read([contest | {"winner": "model_b"}, contest | {"winner": "tie (bothbad)"}], "sft")
     assert [row["completion"] for row in rows] == ["b"]
     assert "Dropped 1 ties" in capsys.readouterr().err
+
+
+def test_a_pair_that_is_marked_as_a_tie_or_as_bad_is_dropped():
+    unwanted = [PAIR | {"status": "tie"}, PAIR | {"chosen": [says("assistant", "An elm.", weight=0)]}]
+    assert read([*unwanted, PAIR]) == [PAIR]
+
+
+@pytest.mark.parametrize("choices", [["Oak", "Van"], {"text": ["Oak", "Van"], "label": ["A", "B"]}])
+def test_choices_join_a_question_that_lacks_them(choices):
+    assert read([{"question": "A tree?", "choices": choices}])[0]["prompt"] == chat("A tree?\n\nA. Oak\nB. Van")
+    assert read([{"question": "Oak or Van?", "choices": choices}])[0]["prompt"] == chat("Oak or Van?")
+    with pytest.raises(rlhf.UserError, match="not one of the choices' letters"):
+        read([{"question": "A tree?", "choices": choices, "answer": 0}], "sft")
+
+
+def test_passages_and_lists_of_answers():
+    row = {"question": "Who?", "context": ["Ada ran.", "Bo sat."], "answers": {"text": ["Ada"], "answer_start": [0]}}
+    assert read([row], "sft") == [{"prompt": chat("Who?\n\nAda ran.\n\nBo sat."), "completion": "Ada"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": [{"type": "text", "text": "Rules"}], "prompt": "Hi"},
+        {"prompt": "Hi", "messages": [says("system", "Rules"), *chat("Hi", "Yo")]},
+        {"systemInstruction": "Rules", "contents": [{"role": "user", "parts": [{"text": "Hi"}]}]},
+    ],
+)
+def test_a_system_prompt_is_found(row):
+    assert read([row], "grpo")[0]["prompt"] == [says("system", "Rules"), *chat("Hi")]
+
+
+def test_a_prompt_that_the_replies_repeat_is_asked_once():
+    row = {"instruction": "Add", "input": "1 2", "chosen": chat("Add\n1 2", "3"), "rejected": chat("Add\n1 2", "4")}
+    assert read([row])[0]["prompt"] == chat("Add\n1 2")
 
 
 def test_a_body_comes_before_its_question():
