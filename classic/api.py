@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from classic.config import Config, EvalConfig, ValidateConfig
 from classic.runtime.config import check_not_redacted, read_record
 from classic.runtime.errors import UserError
+from classic.runtime.terminal import say
+from classic.runtime.trust import check_trusted
 
 # Each function imports what it needs when it is called, so that `import classic` does not wait for torch.
 if TYPE_CHECKING:
     from classic.envs.task import EnvFactory
     from classic.policy import Policy
-    from classic.runtime.overrides import Advantages, PolicyLoss
+    from classic.runtime.overrides import Advantages, Overrides, PolicyLoss
     from classic.runtime.trainer import Callback, Run
     from classic.validation import Verdict
 
@@ -29,7 +31,10 @@ def train(
     advantages: Advantages | None = None,
     policy_loss: PolicyLoss | None = None,
 ) -> Run:
-    """Train one seed, or with `config.seeds` several, each in a folder of its own."""
+    """Train one seed, or with `config.seeds` several, each in a folder of its own.
+
+    With `advantages` or `policy_loss`, the built-in algorithm runs on those seeds too, for the verdict to compare.
+    """
     from classic.envs.task import Task
     from classic.runtime import loop
     from classic.runtime.overrides import Overrides
@@ -39,12 +44,21 @@ def train(
     task = Task(env or config.env, config.env_kwargs, config.max_episode_steps)
     if env:
         config = replace(config, env="")  # an id only chose the preset, and must not be reloaded in the factory's place
+    recorded = replace(config, env_kwargs=task.public_kwargs)
+    if recorded != config:
+        say(f"--env-kwargs may hold a secret, so it is recorded as {task.public_kwargs}. Give it again to `eval`.")
+    overrides = Overrides(advantages, policy_loss)
     if config.seeds:
-        train_one = partial(train, env=env, callbacks=callbacks, advantages=advantages, policy_loss=policy_loss)
-        return train_seeds(config, train_one)
+        return train_seeds(recorded, partial(_train_seed, config, env, callbacks), overrides)
     with tuned_for_small_networks(config, task):
-        build = partial(ClassicTrainer, config, task, Overrides(advantages, policy_loss))
-        return loop.train(f"classic train {config.algorithm}", config, build, callbacks)
+        build = partial(ClassicTrainer, config, task, overrides)
+        return loop.train(f"classic train {config.algorithm}", recorded, build, callbacks)
+
+
+def _train_seed(
+    config: Config, env: EnvFactory | None, callbacks: Sequence[Callback], seed: int, out: Path, overrides: Overrides
+) -> Run:
+    return train(replace(config, seed=seed, seeds=(), out=str(out)), env=env, callbacks=callbacks, **vars(overrides))
 
 
 def load(
@@ -66,19 +80,9 @@ def load(
         raise UserError(f"{run} was trained on an environment from a factory. Give --env, or pass `env=`.")
     kwargs = record["env_kwargs"] if env in (None, record["env"]) or (callable(env) and not record["env"]) else "{}"
     check_not_redacted("env_kwargs", kwargs := env_kwargs or kwargs)
-    if not env and _has_its_own_module(folder, record["env"]):
-        raise UserError(
-            f"{run} names an environment whose code is inside it. To run that code, give --env {record['env']}."
-        )
+    if not env:
+        check_trusted("env", record["env"], folder)
     return Policy.load(folder, Task(env or record["env"], kwargs, record["max_episode_steps"]), name)
-
-
-def _has_its_own_module(folder: Path, env: str) -> bool:
-    """Whether importing the `module:` of an id, as gymnasium will, could run a file that came with the run."""
-    module, colon, _ = env.partition(":")
-    stem = Path.cwd().joinpath(*module.split("."))
-    is_inside = stem.resolve().is_relative_to(folder.resolve())
-    return bool(colon) and is_inside and any(folder.rglob("*.py*"))
 
 
 def evaluate(config: EvalConfig, *, env: EnvFactory | None = None) -> dict[str, float]:

@@ -9,7 +9,7 @@ from classic.config import CONFIGS, EvalConfig, ValidateConfig
 from classic.presets import config_class, preset_for
 from classic.runtime.cli import dispatch, named_positionals, parse_flags, report_command
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
+from classic.runtime.terminal import print_results, say
 
 
 def train(args: list[str]) -> None:
@@ -31,7 +31,8 @@ def train(args: list[str]) -> None:
 
 def evaluate(args: list[str]) -> None:
     """Play a run's greedy policy."""
-    print(json.dumps(api.evaluate(parse_flags(EvalConfig, named_positionals("--run", args), prog="classic eval"))))
+    config = parse_flags(EvalConfig, named_positionals("--run", args), prog="classic eval")
+    print_results([json.dumps(api.evaluate(config))])
 
 
 def validate(args: list[str]) -> None:
@@ -39,7 +40,7 @@ def validate(args: list[str]) -> None:
     config = parse_flags(ValidateConfig, named_positionals("--algorithms", args), prog="classic validate")
     failed = False
     for verdict in api.validate(config):
-        print(verdict, flush=True)
+        print_results([verdict])
         failed |= not verdict.passed
     if failed:
         sys.exit(1)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-from annotated_types import Ge, MinLen
+from annotated_types import MinLen
 
 from classic.runtime.config import (
     Amount,
+    BatchCount,
     Count,
     Fraction,
+    GroupSize,
     PositiveAmount,
     PositiveCount,
     RunConfig,
@@ -34,7 +36,7 @@ class Config(RunConfig):
     """Transitions to collect, over all environments."""
     seeds: tuple[Seed, ...] = ()
     """Several runs in parallel: how many, counting from --seed, or two or more seeds."""
-    num_envs: PositiveCount = 1
+    num_envs: BatchCount = 1
     """Copies of the environment, stepped together."""
     gamma: Fraction = 0.99
     """The discount."""
@@ -82,7 +84,7 @@ class OneStepConfig(Config):
     lr: Amount | None = None  # type: ignore[assignment]
     """The step size. Default: 0.2 (td: 0.05) for a table or linear features, and 0.001 for a network."""
     steps: PositiveCount = 300_000
-    num_envs: PositiveCount = 4
+    num_envs: BatchCount = 4
     eval_every: Count = 0  # the values are the result, and the last ones are the most exact
 
 
@@ -93,7 +95,7 @@ class TDConfig(OneStepConfig):
     algorithm = "td"
     linear_lr = 0.05  # the policy stands still, so there is more noise to average out than change to follow
     steps: PositiveCount = 1_000_000
-    num_envs: PositiveCount = 16
+    num_envs: BatchCount = 16
     policy: str | None = None
     """The run whose greedy policy is evaluated. Default: uniformly random actions."""
 
@@ -120,7 +122,7 @@ class ReinforceConfig(Config):
 
     algorithm = "reinforce"
     steps: PositiveCount = 200_000
-    num_envs: PositiveCount = 8
+    num_envs: BatchCount = 8
     lr: Amount = 5e-3
     eval_every: Count = 10_000
     return_to_go: bool = True
@@ -154,8 +156,8 @@ class ActorCriticConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig(Config):
-    num_envs: PositiveCount = 16
-    horizon: PositiveCount = 64
+    num_envs: BatchCount = 16
+    horizon: BatchCount = 64
     """Steps of each environment between updates."""
     gae_lambda: Fraction = 0.95
     """GAE's λ. 1 gives the n-step advantage, with n the steps left in the horizon."""
@@ -169,7 +171,7 @@ class A2CConfig(RolloutConfig):
 
     algorithm = "a2c"
     steps: PositiveCount = 200_000
-    horizon: PositiveCount = 16
+    horizon: BatchCount = 16
     lr: Amount = 2e-3
     max_grad_norm: PositiveAmount | None = 0.5
     eval_every: Count = 10_000
@@ -203,7 +205,7 @@ class SurrogateConfig(RolloutConfig):
     max_grad_norm: PositiveAmount | None = 0.5
     epochs: PositiveCount = 8
     """Passes over each rollout."""
-    batch_size: PositiveCount = 256
+    batch_size: BatchCount = 256
     """Transitions a gradient step."""
     entropy_coef: Amount = 0.0
     """The weight of the entropy bonus."""
@@ -237,12 +239,12 @@ class GRPOConfig(Config):
 
     algorithm = "grpo"
     steps: PositiveCount = 200_000
-    num_envs: PositiveCount = 2
+    num_envs: BatchCount = 2
     """Groups an update. Each has --group-size environments."""
     lr: Amount = 2e-3
     max_grad_norm: PositiveAmount | None = 0.5
     eval_every: Count = 10_000
-    group_size: Annotated[int, Ge(2)] = 8
+    group_size: GroupSize = 8
     """Episodes from each start."""
     epochs: PositiveCount = 6
     """Gradient steps on each batch of groups."""
@@ -264,7 +266,7 @@ class ReplayConfig(Config):
     """Transitions kept. 0 learns online, from the newest alone."""
     warm_up: Count = 1000
     """Steps of random actions before learning starts."""
-    batch_size: PositiveCount = 128
+    batch_size: BatchCount = 128
     """Transitions a gradient step."""
     train_every: PositiveCount = 1
     """Steps between bouts of training."""
@@ -277,7 +279,7 @@ class DQNConfig(ReplayConfig, EpsilonGreedyConfig):
     """DQN: Q-learning with replay and a target network."""
 
     algorithm = "dqn"
-    num_envs: PositiveCount = 8
+    num_envs: BatchCount = 8
     steps: PositiveCount = 60_000
     lr: Amount = 2e-3
     hidden: tuple[PositiveCount, ...] = (128, 128)

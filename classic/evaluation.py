@@ -1,5 +1,6 @@
 """Play the greedy policy. Nothing here changes it, its statistics or the training run's random state."""
 
+import io
 from contextlib import closing
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from classic.envs.task import missing_extra
 from classic.envs.vector import Envs
 from classic.policy import Policy
 from classic.runtime.errors import UserError
+from classic.runtime.statistics import mean_interval
 from classic.runtime.trainer import Outcome
 
 _AT_ONCE = 25
+_SIGNATURE = b"Recorded by tandem-rl"
 
 
 def play(policy: Policy, envs: Envs, episodes: int, first_seed: int) -> list[float]:
@@ -33,10 +36,16 @@ def assess(policy: Policy, episodes: int, seed: int) -> Outcome:
     with closing(Envs(policy.task, min(episodes, _AT_ONCE))) as envs:
         returns = play(policy, envs, episodes, report_seed(seed))
     figures = {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
-    return Outcome(figures, [{"return": each} for each in returns])
+    return Outcome(figures | interval_of(returns), [{"return": each} for each in returns])
+
+
+def interval_of(returns: list[float]) -> dict[str, float]:
+    return dict(zip(("return_low", "return_high"), mean_interval(returns, range(len(returns))), strict=True))
 
 
 def record_gif(policy: Policy, path: Path, seed: int) -> None:
+    if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()):
+        raise UserError(f"{path} exists, and is not one of these recordings. Move it, or choose another --gif.")
     try:
         from PIL import Image
 
@@ -55,6 +64,8 @@ def record_gif(policy: Policy, path: Path, seed: int) -> None:
         raise missing_extra("Recording a GIF", ImportError()) from error
     try:
         milliseconds = max(20, 1000 // env.metadata.get("render_fps", 30))  # viewers slow down anything faster
-        frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+        options = {"duration": milliseconds, "loop": 0, "comment": _SIGNATURE}
+        frames[0].save(picture := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], **options)
+        path.write_bytes(picture.getvalue())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None

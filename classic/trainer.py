@@ -17,7 +17,7 @@ from classic.config import Config, ReplayConfig
 from classic.envs.seeds import SELECTION_SEED
 from classic.envs.task import DEFAULT_TIME_LIMIT, Task
 from classic.envs.vector import Envs
-from classic.evaluation import assess, play
+from classic.evaluation import assess, interval_of, play
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import UserError, first_line
@@ -25,16 +25,17 @@ from classic.runtime.overrides import Overrides
 from classic.runtime.seeding import seeded
 from classic.runtime.terminal import say
 from classic.runtime.trainer import Line, Outcome, Rows, Trainer
-from classic.runtime.verdict import Comparison, column, compare
+from classic.runtime.verdict import BETTER, FEWEST_UNITS, column, compare, verdict
 
 STEPS_A_LOG_LINE = 1000
 STEPS_WITHOUT_SIGNAL = 5000
 SELECTION_EPISODES = 20
+NEXT_STEP = "If the return was still rising, raise --steps. If it was flat or fell, try another --lr."
 
 
 class ClassicTrainer(Trainer):
     shown = ("return", "loss")
-    goals = ("return",)
+    evaluates_again_on_resume = True  # The environment's code may have been edited.
 
     def __init__(self, config: Config, task: Task, overrides: Overrides | None = None) -> None:
         _check_fit(config, task)
@@ -91,10 +92,10 @@ class ClassicTrainer(Trainer):
         if self.step == 0:
             return self.assess()
         policy = self.algorithm.policy
-        mean = fmean(play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEED))
-        if mean >= self.best["return"]:
+        returns = play(policy, self.selection_envs, SELECTION_EPISODES, SELECTION_SEED)
+        if (mean := fmean(returns)) >= self.best["return"]:
             self.best = {"return": mean, "step": self.step, "policy": copy.deepcopy(policy.state_dict())}
-        return Outcome({"return": mean})
+        return Outcome({"return": mean, **interval_of(returns)})
 
     def evaluate_result(self) -> Outcome:
         kept_step = self.step
@@ -111,8 +112,18 @@ class ClassicTrainer(Trainer):
         episodes = self.config.eval_episodes
         return assess(self.algorithm.policy, episodes, self.config.seed) if episodes else Outcome({})
 
-    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
-        return compare("return", column(before, "return"), column(after, "return"), "episodes")
+    def merit(self, evaluation: Outcome) -> float:
+        return float(evaluation.figures["return"])
+
+    def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
+        found = compare("return", column(before, "return"), column(after, "return"), "episodes")
+        if len(after) < FEWEST_UNITS:
+            return verdict(found, advice=f"It takes --eval-episodes {FEWEST_UNITS} or more to show a change.")
+        if not found or found[0].outcome != BETTER:
+            return verdict(found, advice=NEXT_STEP)
+        # Even random updates often beat the untrained policy, once the best of them is kept.
+        flaw = "That says little of your functions. Set seeds=[5] to compare them with the built-in ones."
+        return verdict(found, flaw if self.algorithm.overrides != Overrides() else "")
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"algorithm": self.algorithm.state_dict(), "loop": self.loop.state_dict()}

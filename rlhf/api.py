@@ -7,12 +7,14 @@ changed: the trained model is in the folder `run.model`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from importlib import resources
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from classic.runtime.config import GIVEN
+from classic.runtime.resuming import earlier_record
 from classic.runtime.secrets import redact
 from classic.runtime.terminal import name_of
 from rlhf.config import (
@@ -81,15 +83,19 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
     from classic.runtime.errors import RunStopped
     from classic.runtime.loop import train
     from rlhf.cluster import Cluster
+    from rlhf.model.fingerprint import fingerprint
+    from rlhf.model.loading import Pretrained
     from rlhf.model.memory import is_out_of_memory
 
     online = ("reward", "judge", "advantages", "policy_loss") if isinstance(config, OnlineConfig) else ()
     given = _given(command, inputs, ("model", "tokenizer", "data", "eval_data", "callbacks", *online))
+    config = _as_first_run(config)
     cluster = Cluster(config)
 
     def build() -> Trainer:
         built = trainer(config, cluster, given)
         built.setup |= {GIVEN + name: _recorded(name, each) for name, each in given.items() if hasattr(config, name)}
+        built.setup["base_model"] = fingerprint(Pretrained(given.get("model", config.model), config.trust_remote_code))
         return built
 
     try:
@@ -100,6 +106,17 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
             raise
         advice = "Use LoRA or a smaller model, or shard it over several processes with --fsdp."
         raise RunStopped(f"There is not enough memory for the weights and their optimiser. {advice}") from error
+
+
+def _as_first_run(config: TrainConfig) -> TrainConfig:
+    """A run that began in format version 1 goes on with that version's defaults."""
+    from rlhf.data import version_1
+
+    if not version_1.made(record := earlier_record(config)):
+        return config
+    if isinstance(config, PPOConfig) and config.unfinished_penalty is None:
+        config = replace(config, unfinished_penalty=record.get("unfinished_penalty"))
+    return replace(config, inherit_format=False)
 
 
 def _recorded(name: str, given: Any) -> Any:

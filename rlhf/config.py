@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from annotated_types import Ge
+from annotated_types import Gt, Lt
 
 from classic.runtime.config import (
     Amount,
+    BatchCount,
     Count,
     Fraction,
+    GroupSize,
     PositiveAmount,
     PositiveCount,
     RunConfig,
@@ -17,6 +19,9 @@ from classic.runtime.config import (
     json_object,
 )
 from classic.runtime.errors import UserError
+from rlhf.variants import VARIANTS, Objective
+
+_MOST_COMPLETIONS_PER_STEP = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,8 @@ class ModelConfig(Settings):
     """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
     chat_template: str = ""
     """A Jinja file, or a model's folder or Hub id, whose chat template takes the place of the model's own."""
+    inherit_format: bool = True
+    """Use the --raw-text and --template-kwargs that the model was trained with, and in `eval` its --prompt-suffix."""
     micro_batch_tokens: Count = 0
     """Tokens a forward pass. 0 chooses by memory. It changes the result only by rounding."""
     trust_remote_code: bool = False
@@ -104,7 +111,7 @@ class EvalConfig(SamplingConfig):
 
     baseline: str = ""
     """A second model, to compare with on the same prompts and the same random draws."""
-    group_size: PositiveCount = 1
+    group_size: BatchCount = 1
     """Completions a prompt. Several give pass@k."""
     temperature: Amount | None = None
     """Default: 0, the likeliest token, for one completion a prompt, and 1 for several."""
@@ -112,6 +119,8 @@ class EvalConfig(SamplingConfig):
     """The most rows to evaluate on. Default: all."""
     seed: Seed = 0
     """Decides the random draws."""
+    keep_trained: bool = False
+    """Evaluate on the prompts that a model or its reward was trained on too. Then there is no verdict."""
     replies: str | None = None
     """A new file to write every scored completion to, as JSON Lines."""
 
@@ -148,9 +157,12 @@ class TrainConfig(RunConfig, ModelConfig, DataConfig):
     """The settings of every trainer."""
 
     default_lrs: ClassVar[tuple[float, float]] = (1e-4, 2e-6)
+    known_by_content = ("model", "chat_template", "data", "eval_data", "reward", "judge")
 
     eval_data: str | None = None
-    """Held-out data. Default: the test split of --data, or else a tenth of its prompts."""
+    """Held-out data. Default: the test split of --data, or else a share of its prompts."""
+    eval_share: Annotated[float, Gt(0), Lt(1)] | None = None
+    """The share of prompts to hold out where there is no test split. Default: a tenth, or what --eval-limit needs."""
     eval_limit: Count = 200
     """The most rows to evaluate on. 0 evaluates nothing and holds nothing out."""
     lr: Amount | None = None
@@ -172,7 +184,7 @@ class TrainConfig(RunConfig, ModelConfig, DataConfig):
     fsdp: bool = False
     """Shard weights, gradients and the optimiser over the processes, with FSDP2."""
     export_best: bool = False
-    """Export the checkpoint that did best at the evaluations of --eval-every, and not the last."""
+    """Export the checkpoint that did best at --eval-every. Half of the held-out prompts pick it, and half judge it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -193,7 +205,7 @@ class OnlineConfig(TrainConfig, SamplingConfig):
     """Rollouts to train on."""
     prompts_per_step: PositiveCount = 8
     """Prompts a rollout, over all processes."""
-    group_size: PositiveCount = 1
+    group_size: BatchCount = 1
     """Completions a prompt."""
     temperature: PositiveAmount = 1.0
     """For sampling, and for every log-prob."""
@@ -208,37 +220,17 @@ class OnlineConfig(TrainConfig, SamplingConfig):
         super().__post_init__()
         if self.minibatches > self.prompts_per_step * self.group_size:
             raise UserError(f"--minibatches {self.minibatches} is more than the completions in a step.")
-
-
-@dataclass(frozen=True)
-class Objective:
-    """The choices that tell GRPO's variants apart."""
-
-    kl_coef: float = 0.0
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    loss_average: Literal["token", "sequence", "constant"] = "token"
-    divide_by_std: bool = True
-    leave_one_out: bool = False
-    sequence_ratio: bool = False
-    dynamic_sampling: bool = False
-    ignore_unfinished: bool = False
-
-
-VARIANTS = {
-    "grpo": Objective(kl_coef=0.04),
-    "dr-grpo": Objective(loss_average="constant", divide_by_std=False),
-    "dapo": Objective(clip_high=0.28, dynamic_sampling=True, ignore_unfinished=True),
-    "gspo": Objective(clip_low=3e-4, clip_high=4e-4, loss_average="sequence", sequence_ratio=True),
-    "rloo": Objective(kl_coef=0.04, loss_average="constant", divide_by_std=False, leave_one_out=True),
-}
+        if self.prompts_per_step * self.group_size > _MOST_COMPLETIONS_PER_STEP:
+            raise UserError(
+                f"--prompts-per-step times --group-size is over the limit of {_MOST_COMPLETIONS_PER_STEP:,}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(OnlineConfig):
     """Fine-tune a model with GRPO: sample a group for each prompt, and move towards its better members."""
 
-    group_size: Annotated[int, Ge(2)] = 8
+    group_size: GroupSize = 8
     """Completions a prompt. They are compared with each other, so there must be at least 2."""
     variant: Literal["grpo", "dr-grpo", "dapo", "gspo", "rloo"] = "grpo"
     """Decides whichever of the settings below are left as None."""
@@ -283,8 +275,8 @@ class PPOConfig(OnlineConfig):
     """The weight β of the KL penalty to the starting model."""
     kl_target: PositiveAmount | None = None
     """Steer β so that the KL a token nears this. Default: β stays fixed."""
-    unfinished_penalty: Amount = 1.0
-    """Taken off the score of a completion that is cut off."""
+    unfinished_penalty: Amount | None = None
+    """Taken off the score of a completion that is cut off. Default: 1 if over 75% finish at the first step, else 0."""
     gamma: Fraction = 1.0
     """The discount a token."""
     gae_lambda: Fraction = 0.95

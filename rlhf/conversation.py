@@ -16,7 +16,7 @@ from rlhf.cluster import Cluster
 from rlhf.config import ChatConfig
 from rlhf.data.example import Example, Message, text_of
 from rlhf.data.table import Table as Examples
-from rlhf.model.chat import Codec
+from rlhf.model.chat import Codec, with_format_of
 from rlhf.model.coverage import cover
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
@@ -78,7 +78,12 @@ def load_speakers(config: ChatConfig, model: ModelSource, baseline: ModelSource)
                 "--compare needs a run folder that names the model it started from. Give --baseline instead."
             )
         sources = {"before": trained.start, "after": trained}
-    codecs, cluster = {name: Codec.of(config, each) for name, each in sources.items()}, Cluster(config)
+    shared = with_format_of(trained, config)  # A model with no record of its own is taken for this one's start.
+    codecs = {
+        name: Codec.of(config if each.training_record and each is not trained else shared, each)
+        for name, each in sources.items()
+    }
+    cluster = Cluster(config)
     return [
         Speaker(name, config, codecs[name], load_writer(each, codecs[name], cluster)) for name, each in sources.items()
     ]

@@ -3,13 +3,12 @@
 import os
 import shutil
 from functools import cache
-from pathlib import Path
 
 import torch
 
-from classic.runtime.config import read_record
 from classic.runtime.errors import UserError
 from classic.runtime.matmul import HAS_FAST_BF16
+from classic.runtime.resuming import earlier_record
 from classic.runtime.terminal import say
 from rlhf.config import ModelConfig
 
@@ -59,7 +58,7 @@ def _check_gpu_is_supported() -> None:
 
 def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     """A resumed run's own precision, or else the one asked for, or else the device's fastest."""
-    if recorded := _recorded_dtype(config):
+    if recorded := earlier_record(config).get("setup", {}).get("dtype"):
         return getattr(torch, recorded)
     launched_in = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if config.dtype != "auto":
@@ -79,12 +78,3 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     # Tensor cores came with compute capability 7, for fp16, and took on bf16 with 8.
     major, _ = torch.cuda.get_device_capability(device)
     return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-
-
-def _recorded_dtype(config: ModelConfig) -> str | None:
-    if not getattr(config, "resume", False) or not (out := getattr(config, "out", None)):
-        return None
-    file = Path(out, "config.json").expanduser()
-    if not os.access(file, os.R_OK):  # If the folder is out of reach, claiming it says so.
-        return None
-    return read_record(file).get("setup", {}).get("dtype")

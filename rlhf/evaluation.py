@@ -1,5 +1,6 @@
 """`rlhf eval`: how good a model's replies are, how sure that figure is, and whether it beats another's."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,25 +17,28 @@ from classic.core.kl import k3
 from classic.runtime.errors import UserError
 from classic.runtime.files import replacing, to_json
 from classic.runtime.progress import progress_display
-from classic.runtime.statistics import expected_best, mean_interval
+from classic.runtime.statistics import expected_best
 from classic.runtime.terminal import say
 from classic.runtime.trainer import Rows
 from classic.runtime.verdict import column, verdict
+from rlhf.advice import next_step
+from rlhf.algorithms.concerns import flawed_reward_models
 from rlhf.cluster import Cluster
 from rlhf.config import EvalConfig
 from rlhf.data.intake import read_test_prompts
 from rlhf.data.sources import DataSource
-from rlhf.data.table import Table
+from rlhf.data.splits import without_trained
 from rlhf.group import Continuation
+from rlhf.lineage import Lineage
 from rlhf.model.batching import MicroBatcher
-from rlhf.model.chat import Codec
+from rlhf.model.chat import Codec, with_format_of
 from rlhf.model.coverage import cover
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import context_length
 from rlhf.model.policy import load_writer
 from rlhf.model.views import ROLLOUT, check_prompts_fit
 from rlhf.rewards.mix import RewardSources, mean, reward_and_judge
-from rlhf.rollout.assessment import DECIDING, TEXTS, compare_replies, figures_of
+from rlhf.rollout.assessment import TEXTS, compare_replies, figures_of, intervals_of, room_given, with_room_to_finish
 from rlhf.rollout.collector import Collector, Sample
 from rlhf.rollout.engine import most_rows
 
@@ -58,30 +62,38 @@ class _Contestant:
     pretrained: Pretrained
     codec: Codec
 
-    def was_trained_on(self, data: DataSource) -> bool:
-        its_own = self.pretrained.run_settings.get("data", "")
-        return bool(its_own) and isinstance(data, str) and Path(its_own).resolve() == Path(data).resolve()
-
 
 class Evaluation:
     def __init__(self, config: EvalConfig, cluster: Cluster, inputs: EvalInputs) -> None:
         """Looks for all that could be wrong before any weights are loaded."""
-        self.config, self.cluster, self.inputs = config, cluster, inputs
         if config.replies and Path(config.replies).expanduser().exists():
             raise UserError(f"--replies {config.replies} exists already. Choose another name.")
-        table, is_test_split = read_test_prompts(config, inputs.get("data"))
-        self.table: Table = table.select(slice(config.eval_limit))
+        model = Pretrained(inputs.get("model", config.model), config.trust_remote_code)
+        source = inputs.get("baseline", config.baseline)
+        baseline = None if source == "" else Pretrained(source, config.trust_remote_code)
+        # Both get the same prompts. A baseline with no format of its own is taken for the model's starting point.
+        leader = model if model.training_record else baseline or model
+        self.config = with_format_of(leader, config, "prompt_suffix")
+        self.cluster, self.inputs = cluster, inputs
+        table = read_test_prompts(self.config, inputs.get("data"))
         self.rewards, self.judge = reward_and_judge(config, inputs)
-        for each in filter(None, (self.rewards, self.judge)):
-            each.check(self.table)
+        mixes = [mix for mix in (self.rewards, self.judge) if mix]
 
-        self.model = self._contestant("model", inputs.get("model", config.model))
-        baseline = inputs.get("baseline", config.baseline)
-        self.baseline = None if baseline == "" else self._contestant("baseline", baseline)
-        data, self.caveat = inputs.get("data", config.data), ""
-        if not is_test_split and any(each and each.was_trained_on(data) for each in (self.model, self.baseline)):
-            self.caveat = f"{data} was trained on, so these figures are not held out. Those in a run's report are."
-            say(self.caveat)
+        lineages = [Lineage.of(each) for each in (model, baseline) if each]
+        seen = Lineage.joined([*lineages, *(each.lineage for mix in mixes for each in mix.models)])
+        kept = table if config.keep_trained else without_trained(table, seen.has_seen(table))
+        self.left_out, self.table = len(table) - len(kept), kept.select(slice(config.eval_limit))
+        self.caveat = "Prompts that were trained on are among these, so the figures are not held out."
+        self.caveat *= bool(seen.has_seen(self.table).any())
+        for mix in mixes:
+            mix.check(self.table)
+        self.warnings = list(flawed_reward_models(mixes).values())
+        for warning in self.warnings:
+            say(f"Warning: {warning}")
+
+        self.model = self._contestant("model", model, self.config)
+        has_its_own = baseline and baseline.training_record and baseline is not leader
+        self.baseline = baseline and self._contestant("baseline", baseline, config if has_its_own else self.config)
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -97,17 +109,18 @@ class Evaluation:
             own = self._by_micro_batch(collector, samples) if self.baseline or start else []
             del collector  # one model is in memory at a time
 
-            result = self._figures(rows) | {"kl": None} | ({"caveat": self.caveat} if self.caveat else {})
+            result = self._figures(rows) | {"kl": None, "left_out_as_trained": self.left_out}
+            result |= {"caveat": self.caveat} if self.caveat else {}
             if start and not self.baseline:
                 try:
-                    result["kl"] = self._kl(own, self._collector(self._contestant("start", start.source)))
+                    result["kl"] = self._kl(own, self._collector(self._contestant("start", start, self.config)))
                 except UserError as error:
                     say(f"There is no KL, for want of the model that the run started from. {error}")
             if self.baseline:
                 collector = self._collector(self.baseline)
                 result["kl"] = self._kl(own, collector)
                 theirs, _ = self._answer(self.baseline, collector, file)
-                outcome = verdict(compare_replies(theirs, rows, self.prompts), self.caveat)
+                outcome = self._verdict(theirs, rows, collector)
                 result |= {"baseline": self._figures(theirs), "verdict": outcome}
                 say(f"Verdict against the baseline. {outcome['text']}")
         return result
@@ -117,12 +130,21 @@ class Evaluation:
         """Each completion's prompt, as a number."""
         return self.table.prompt_keys.repeat(self.config.group_size)
 
-    def _contestant(self, name: str, source: ModelSource) -> _Contestant:
-        pretrained = Pretrained(source, self.config.trust_remote_code)
+    def _verdict(self, theirs: Rows, ours: Rows, baseline: Collector) -> dict[str, Any]:
+        def finish(cut_off: list[int]) -> Rows:
+            examples = [self.table[row // self.config.group_size] for row in cut_off]
+            return baseline.assess_again(examples, [theirs[row] for row in cut_off], self.config.sampling_temperature)
+
+        fair = with_room_to_finish(theirs, ours, finish)
+        found = compare_replies(fair, ours, self.prompts)
+        remarks = [room_given(fair), *self.warnings, next_step(found, "give more rows", trains=False)]
+        return verdict(found, self.caveat, " ".join(filter(None, remarks)))
+
+    def _contestant(self, name: str, pretrained: Pretrained, config: EvalConfig) -> _Contestant:
         if pretrained.is_classifier:
             raise UserError(f"--{name} is a reward model or classifier. It should be a causal language model.")
-        is_ours = name == "model" or not isinstance(source, str)
-        codec = Codec.of(self.config, pretrained, self.inputs.get("tokenizer") if is_ours else None)
+        is_ours = name == "model" or not isinstance(pretrained.source, str)
+        codec = Codec.of(config, pretrained, self.inputs.get("tokenizer") if is_ours else None)
         codec, (renderable,) = cover(codec, ROLLOUT, self.table)
         if name != "start":  # The start is loaded last, and only reads the replies.
             self.table = renderable
@@ -151,7 +173,10 @@ class Evaluation:
                 )
                 kept += samples[:: config.group_size][: KL_PROMPTS - len(kept)]
                 for row in collector.assess(samples):
+                    tokens = row.pop("completion_ids")
                     numbers.append({name: value for name, value in row.items() if name not in TEXTS})
+                    if contestant is self.baseline and not row["finished"]:  # It may be given room to finish.
+                        numbers[-1]["completion_ids"] = array("i", tokens)
                     if file:
                         file.write(to_json({"by": contestant.name, **row}) + "\n")
                 show(batch.stop, {"by": contestant.name})
@@ -160,10 +185,7 @@ class Evaluation:
     def _figures(self, rows: Rows) -> dict[str, Any]:
         figures: dict[str, Any] = figures_of(rows) | {"rows": len(self.table)}
         figures["unscored"] = column(rows, "reward").count(None)
-        for name in DECIDING:
-            values = np.array(column(rows, name), float)
-            if (scored := ~np.isnan(values)).any():
-                figures[f"{name}_low"], figures[f"{name}_high"] = mean_interval(values[scored], self.prompts[scored])
+        figures |= intervals_of(rows, self.prompts)
         scores = np.array(column(rows, "accuracy" if "accuracy" in figures else "reward"), float)
         return figures | dict(_best_of_k(scores.reshape(-1, self.config.group_size)))
 

@@ -1,17 +1,19 @@
 """How well scores agree with held-out preferences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from classic.runtime.statistics import Calibration, mean_interval, wins
-from rlhf.data.example import Example, text_of
+from rlhf.data.example import text_of
+from rlhf.data.table import Table
 
 
-def agreement(examples: Sequence[Example], chosen: np.ndarray, rejected: np.ndarray) -> dict[str, float | None]:
+def agreement(examples: Table, chosen: np.ndarray, rejected: np.ndarray) -> dict[str, float | None]:
     """Accuracy with its 95% interval, calibration, and what length alone has to do with it."""
     right = wins(chosen, rejected)
-    low, high = mean_interval(right, np.array([each.prompt_key() for each in examples], np.uint64))
+    low, high = mean_interval(right, examples.prompt_keys)
     lengths = np.array([[len(text_of(reply)) for reply in each.replies] for each in examples]).T
     # Within pairs and about zero, so that it does not matter which reply is called the first.
     by_score, by_length = chosen - rejected, np.log1p(lengths[0]) - np.log1p(lengths[1])
@@ -24,3 +26,13 @@ def agreement(examples: Sequence[Example], chosen: np.ndarray, rejected: np.ndar
         "longer_wins": float(wins(*lengths).mean()),
         "length_correlation": float(by_score @ by_length / spread) if spread else None,
     }
+
+
+def reward_model_flaw(held_out: Mapping[str, Any]) -> str:
+    """How a reward model with this `agreement` failed its check, if it did."""
+    if "accuracy" not in held_out:
+        return "was never checked on held-out pairs"
+    ranked, by_length = f"ranked {held_out['accuracy']:.0%} of its held-out pairs rightly", held_out["longer_wins"]
+    if (by_length := max(by_length, 1 - by_length)) > held_out["accuracy"]:
+        return f"{ranked}, where length alone ranks {by_length:.0%}"
+    return f"{ranked}, which could be chance" if held_out["accuracy_low"] <= 0.5 else ""

@@ -1,9 +1,11 @@
 import os
+import tempfile
 
 # The tests download nothing, and two of them run at once on two cores.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 
 import pytest
 from hypothesis import settings

@@ -9,9 +9,11 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from classic.envs.public import public_arguments, without_values
 from classic.envs.spaces import Actions, Observations
 from classic.runtime.config import json_object
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.trust import local_code, remember
 
 EnvFactory = Callable[..., gymnasium.Env[Any, Any]]
 DEFAULT_TIME_LIMIT = 1000
@@ -25,14 +27,18 @@ class Task:
         self.env, self.kwargs = env, json_object("env_kwargs", kwargs)
         if not isinstance(env, str) and (not callable(env) or self._make().unwrapped is self._make().unwrapped):
             raise UserError(_NEEDS_A_FACTORY)
-        if isinstance(env, str) and ":" in env and str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # where the user's module is, as `python -m classic` would find it
+        if isinstance(env, str) and (module := local_code(env)):
+            remember(module)
+            if str(Path.cwd()) not in sys.path:
+                sys.path.append(str(Path.cwd()))  # as `python -m classic` would find it
 
         time_limit = time_limit or self.kwargs.get("max_episode_steps")
         with self._make(max_episode_steps=time_limit) as example:
             self.name = env if isinstance(env, str) else type(example.unwrapped).__name__
             self.observations = Observations(example.observation_space)
             self.actions = Actions(example.action_space)
+            public = public_arguments(self.kwargs, type(example.unwrapped), *([] if isinstance(env, str) else [env]))
+            self.public_kwargs = kwargs if public == self.kwargs else json.dumps(public)
             own_limit = _time_limit_of(example)
             self._has_native_vector = isinstance(env, str) and bool(example.spec and example.spec.vector_entry_point)
         if time_limit and own_limit and own_limit < time_limit:
@@ -66,12 +72,15 @@ class Task:
             raise missing_extra(self.env, error) from error
         except (gymnasium.error.Error, ImportError) as error:
             raise UserError(
-                f"Cannot make the environment {self.env!r}: {first_line(error)}\nGive an id such as CartPole-v1, "
+                f"Cannot make the environment {self.env!r}: {self._quoted(error)}\nGive an id such as CartPole-v1, "
                 "or module:Name-v0 for one that your own module registers."
             ) from error
         except Exception as error:  # from the environment's own constructor
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise UserError(f"Cannot make {self.env} with --env-kwargs {json.dumps(self.kwargs)}: {cause}") from error
+            cause = f"{type(error).__name__}: {self._quoted(error)}"
+            raise UserError(f"Cannot make {self.env} with --env-kwargs for {list(self.kwargs)}: {cause}") from None
+
+    def _quoted(self, error: Exception) -> str:
+        return first_line(Exception(without_values(str(error), self.kwargs)))
 
 
 def missing_extra(name: str, error: Exception) -> UserError:

@@ -1,7 +1,6 @@
 """What the two commands and the recipes share: flags from dataclasses, and errors without tracebacks."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,13 +9,23 @@ from typing import Any, TypeVar
 
 import tyro
 
-from classic.runtime.config import ReportConfig, Settings, check_not_redacted, read_settings
+from classic.runtime.config import (
+    RECORD_KEYS,
+    ReportConfig,
+    Settings,
+    check_not_redacted,
+    flag,
+    read_record,
+    read_settings,
+)
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.report import write_report
-from classic.runtime.terminal import printable
+from classic.runtime.terminal import discard, print_results, say
+from classic.runtime.trust import check_trusted
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Command = Callable[[list[str]], None]
+_MAY_NAME_CODE = ("env", "reward", "judge")
 
 
 def parse_flags(
@@ -37,7 +46,18 @@ def parse_flags(
     )
     for name, value in vars(config).items():
         check_not_redacted(name, value)
+    if found.config and _is_of_a_run(found.config):
+        typed = {arg.partition("=")[0] for arg in rest}
+        for name in _MAY_NAME_CODE:
+            if hasattr(config, name) and flag(name) not in typed:
+                check_trusted(name, getattr(config, name), found.config)
     return config
+
+
+def _is_of_a_run(file: Path) -> bool:
+    """And not a file of settings that the user wrote."""
+    has_logs = file.name == "config.json" and any(file.with_name(name).exists() for name in ("metrics.jsonl", "model"))
+    return has_logs or not read_record(file).keys().isdisjoint(RECORD_KEYS)
 
 
 def named_positionals(flag: str, args: list[str]) -> list[str]:
@@ -67,11 +87,12 @@ def friendly_errors() -> Iterator[None]:
     """Turn a user's mistake into a short message and exit status 2."""
     try:
         yield
-    except BrokenPipeError:  # as in `rlhf data D | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard(sys.stdout)
+        sys.exit(128 + 13)  # as if by SIGPIPE
     except (UserError, RunStopped) as error:
         stopped = isinstance(error, RunStopped)
-        print(f"{'stopped' if stopped else 'error'}: {printable(str(error))}", file=sys.stderr)
+        say(f"{'stopped' if stopped else 'error'}: {error}", from_any_process=True)
         sys.exit(getattr(error, "exit_status", 2))
     except KeyboardInterrupt:
         sys.exit(130)
@@ -80,7 +101,8 @@ def friendly_errors() -> Iterator[None]:
 def report_command(package: str) -> Command:
     def report(args: list[str]) -> None:
         """Write report.html for one run, or several side by side."""
-        print(write_report(parse_flags(ReportConfig, named_positionals("--runs", args), prog=f"{package} report")))
+        config = parse_flags(ReportConfig, named_positionals("--runs", args), prog=f"{package} report")
+        print_results([write_report(config)])
 
     return report
 

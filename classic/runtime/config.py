@@ -8,14 +8,14 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
 from classic.runtime.errors import UserError
 from classic.runtime.secrets import REDACTED, redact
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What config.json records about a run beside its settings.
 RECORD_KEYS = ("format_version", "command", "versions", "setup")
 # In `setup`, what a setting's name starts with where an argument took its place.
@@ -28,6 +28,9 @@ PositiveCount = Annotated[int, Ge(1)]
 Amount = Annotated[float, Ge(0)]
 PositiveAmount = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
+BatchCount = Annotated[int, Ge(1), Le(2**16)]
+"""How many of something there are at once. The limit is far above real use, and keeps a typo from filling memory."""
+GroupSize = Annotated[int, Ge(2), Le(2**16)]
 Seed = Annotated[int, Ge(0), Lt(2**32)]
 
 
@@ -62,6 +65,9 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
     """The settings that every training run has."""
+
+    known_by_content: ClassVar[tuple[str, ...]] = ()
+    """The settings that name an input which the trainer fingerprints, and which may therefore be moved."""
 
     out: str | None = None
     """The run folder. Default: a new one under runs/."""

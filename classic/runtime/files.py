@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from classic.runtime.errors import RunStopped, first_line
 
 
@@ -19,33 +17,42 @@ def writing(path: Path | str) -> Iterator[None]:
     """Turn a failed write, as on a full disk, into a message."""
     try:
         yield
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except Exception as error:
         cause = error.__context__ if isinstance(error, RuntimeError) else error  # torch wraps the disk's error
-        if not isinstance(cause, OSError | SafetensorError) or isinstance(error, RunStopped):
+        # safetensors and tokenizers only quote it.
+        if isinstance(error, RunStopped) or not (isinstance(cause, OSError) or "(os error " in str(cause)):
             raise
         raise RunStopped(
-            f"Could not write {path}: {getattr(cause, 'strerror', None) or first_line(cause)}. What was saved "
+            f"Could not write {path}: {getattr(cause, 'strerror', None) or first_line(cause or error)}. What was saved "
             "earlier is intact. Once there is room and permission to write, continue with --resume."
         ) from error
 
 
 @contextmanager
-def replacing(path: Path, *, contested: bool = False) -> Iterator[Path]:
-    """Yield a scratch path, and move the file or folder written there to `path` once it is whole."""
+def scratch_for(path: Path, *, contested: bool = False) -> Iterator[Path]:
+    """Yield a hidden path beside `path` to write to. Whatever is left there is removed."""
     scratch = path.with_name(f".{path.name}{f'.{os.getpid()}' if contested else ''}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(scratch)
         try:
             yield scratch
-            for written in (scratch, *scratch.rglob("*")):
-                if written.is_file():
-                    sync(written)
-            if path.is_dir():
-                shutil.rmtree(path)
-            scratch.replace(path)
         finally:
             remove(scratch)
+
+
+@contextmanager
+def replacing(path: Path, *, contested: bool = False) -> Iterator[Path]:
+    """Yield a scratch path, and move the file written there to `path` once it is whole."""
+    with scratch_for(path, contested=contested) as scratch:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+
+
+def sync_all(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        sync(file)
 
 
 def sync(path: Path) -> None:

@@ -1,8 +1,6 @@
 """The run folder: one writer at a time, and never an earlier run overwritten."""
 
-import dataclasses
 import itertools
-import json
 import os
 import platform
 import time
@@ -15,31 +13,26 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from classic.runtime.card import model_card
-from classic.runtime.config import FORMAT_VERSION, NEVER_RECORDED, ReportConfig, RunConfig, flag, read_record
+from classic.runtime.config import FORMAT_VERSION, ReportConfig, RunConfig, read_record
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.export import MANIFEST, adopt_card, write_export
 from classic.runtime.files import read_lines, remove, replacing, sync, to_json, write_json, writing
 from classic.runtime.report import write_report
-from classic.runtime.secrets import redact
+from classic.runtime.resuming import check_same_settings, recorded_settings
 from classic.runtime.terminal import say
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
-_CONTENTS = ("config.json", "summary.json", "model", "checkpoints", "evaluation", "progress.json", "report.html", *LOGS)
+_CONTENTS: tuple[str, ...] = (
+    "config.json",
+    "summary.json",
+    "model",
+    "checkpoints",
+    "evaluation",
+    "progress.json",
+    "report.html",
+)
+_CONTENTS += (MANIFEST, *LOGS)
 _LIBRARIES = ("tandem-rl", "torch", "transformers", "accelerate", "peft", "gymnasium", "numpy")
-# A resumed run may differ in these, as none of them changes what the steps so far would have been.
-_MAY_CHANGE = {
-    *("out", "steps", "save_every", "export_best", "log_with"),
-    *("device", "threads", "fsdp", "micro_batch_tokens", "activation_checkpointing"),
-}
-
-
-def recorded_settings(config: RunConfig) -> dict[str, Any]:
-    settings = json.loads(json.dumps(dataclasses.asdict(config)))
-    return {name: redact(value) for name, value in settings.items() if name not in NEVER_RECORDED}
-
-
-def lasting_settings(config: RunConfig) -> dict[str, Any]:
-    """Those that every process, and every resumption, of one run must share."""
-    return {name: value for name, value in recorded_settings(config).items() if name not in _MAY_CHANGE}
 
 
 class RunFolder:
@@ -57,26 +50,16 @@ class RunFolder:
                 "or add --resume to continue that run."
             )
 
-    def check_is_same_run(self) -> None:
-        earlier = read_record(self.path / "config.json")
-        if earlier.get("command") != self.command:
-            raise UserError(f"{self.path} holds no `{self.command}` run to resume. Choose another --out.")
-        differences = [
-            f"{flag(name)} was {earlier[name]!r} and is now {value!r}"
-            for name, value in lasting_settings(self.config).items()
-            if redact(earlier.get(name, value)) != value
-        ]
-        if differences:
-            raise UserError(
-                f"Cannot resume {self.path} with other settings: {'; '.join(differences)}. "
-                "Restore them, or choose another --out."
-            )
-
     def begin(self, setup: dict[str, Any], log_sizes: dict[str, int]) -> None:
-        """Record the settings, and cut off what was logged after the checkpoint, as those steps are taken again."""
+        """Record the settings, and cut off what was logged after the checkpoint, as those steps are taken again.
+
+        An earlier summary stays, with the model that it describes, until there are new ones.
+        """
+        if (self.path / "summary.json").exists() and (self.path / "model").is_dir():
+            record, summary = (read_record(self.path / name) for name in ("config.json", "summary.json"))
+            if record.get("format_version") == 1 and "verdict" in summary:
+                adopt_card(self.path, model_card(record, summary))
         with writing(self.path):
-            for outdated in ("summary.json", "report.html", "evaluation/after.jsonl"):
-                (self.path / outdated).unlink(missing_ok=True)
             for log, size in self.log_sizes().items():
                 os.truncate(self.path / log, min(size, log_sizes.get(log, 0)))
         versions = {"python": platform.python_version()}
@@ -103,17 +86,20 @@ class RunFolder:
         return sizes
 
     def write_evaluation(self, moment: str, rows: Iterable[dict[str, Any]]) -> None:
-        with replacing(self.path / "evaluation" / f"{moment}.jsonl") as scratch:
-            scratch.write_text("".join(to_json(row) + "\n" for row in rows))
+        if lines := "".join(to_json(row) + "\n" for row in rows):
+            with replacing(self.path / "evaluation" / f"{moment}.jsonl") as scratch:
+                scratch.write_text(lines)
 
     def read_evaluation(self, moment: str) -> list[dict[str, Any]]:
         return list(read_lines(self.path / "evaluation" / f"{moment}.jsonl"))
 
     def write_model(self, export: Callable[[Path], None], summary: dict[str, Any]) -> None:
-        with replacing(self.path / "model") as scratch:
+        def write(scratch: Path) -> None:
             export(scratch)
             card = model_card(read_record(self.path / "config.json"), summary)
             (scratch / "README.md").write_text(card, "utf-8", "replace")
+
+        write_export(self.path, write)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """This marks the run as finished."""
@@ -146,7 +132,7 @@ def claim(command: str, config: RunConfig) -> Iterator[RunFolder]:
     resuming = config.resume and (path / "config.json").exists()
     with lock:
         if resuming:
-            folder.check_is_same_run()
+            check_same_settings(path, command, config)
         else:
             folder.check_is_free()
         try:

@@ -2,25 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from classic.runtime.checkpoints import Checkpoints
 from classic.runtime.config import RunConfig
-from classic.runtime.errors import RunStopped, StopTraining, UserError
+from classic.runtime.errors import Diverged, RunStopped, StopTraining, UserError
 from classic.runtime.files import plain, read_lines
-from classic.runtime.folder import RunFolder, claim, lasting_settings, recorded_settings
+from classic.runtime.folder import RunFolder, claim
 from classic.runtime.progress import progress_display
 from classic.runtime.ranks import Ranks
 from classic.runtime.report.findings import findings
+from classic.runtime.resuming import check_same_setup, lasting_settings, lasting_setup, recorded_settings
 from classic.runtime.signals import deferred_signals
-from classic.runtime.terminal import describe, say
+from classic.runtime.terminal import describe, keeping_notes, say
 from classic.runtime.trackers import check_installed, tracking
 from classic.runtime.trainer import Callback, Line, Outcome, Run, Trainer
-from classic.runtime.verdict import verdict
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 SECONDS_BETWEEN_REPORTS = 30
@@ -41,7 +41,8 @@ def train(
     with ExitStack() as stack:
         folder = stack.enter_context(claim(command, config)) if ranks.is_main else None
         path = ranks.gather(folder.path if folder else Path())[0]
-        loop = _Loop(build(), config, path, folder, ranks, started)
+        with keeping_notes() as notes:
+            loop = _Loop(build(), config, path, folder, ranks, started, notes)
         loop.start()
         trackers = config.log_with if ranks.is_main else ()
         with tracking(trackers, path, recorded_settings(config), loop.trainer.step) as send:
@@ -49,7 +50,7 @@ def train(
                 send(_held_out(0, loop.history.before))
             try:
                 loop.take_steps([send, *callbacks] if ranks.is_main else [])
-            except RunStopped:
+            except (RunStopped, UserError):
                 loop.report()
                 raise
             run = loop.finish()
@@ -59,6 +60,11 @@ def train(
 
 def _held_out(step: int, figures: Line) -> Line:
     return {"step": step} | {f"held_out/{name}": value for name, value in figures.items()}
+
+
+def _say_held_out(moment: str, evaluation: Outcome) -> None:
+    if figures := {name: each for name, each in evaluation.figures.items() if not name.endswith(("_low", "_high"))}:
+        say(f"Held out, {moment}: {describe(figures)}")
 
 
 def announce(path: Path, summary: Mapping[str, Any]) -> None:
@@ -83,6 +89,7 @@ class _History:
     warnings: dict[str, str] = field(default_factory=dict)
     best_step: int | None = None
     best_merit: float = -math.inf
+    mendable: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -93,16 +100,21 @@ class _Loop:
     folder: RunFolder | None  # only the main process writes
     ranks: Ranks
     started: float
+    notes: list[str]
+    """What was said of the data as it was read."""
     history: _History = field(default_factory=_History)
     report_due: float = 0.0
+    saved_step: int = 0
 
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
 
     def start(self) -> None:
-        self.trainer.stopwatch.seconds["start-up"] += time.perf_counter() - self.started
-        self.ranks.check_alike(lasting_settings(self.config) | self.trainer.setup | {"steps": self.trainer.last_step})
+        trainer = self.trainer
+        trainer.stopwatch.seconds["start-up"] += time.perf_counter() - self.started
+        facts = lasting_settings(self.config) | lasting_setup(trainer.setup) | dict(trainer.mendable)
+        self.ranks.check_alike(facts | {"steps": trainer.last_step})
         checkpoint = self.checkpoints.load_last() if self.config.resume else None
         if len(set(self.ranks.gather(checkpoint and (checkpoint["step"], checkpoint["seconds"])))) > 1:
             raise UserError(f"To resume, every machine needs the first one's {self.checkpoints.folder}.")
@@ -117,20 +129,37 @@ class _Loop:
             if not all(self.ranks.gather((self.path / "config.json").exists())):
                 raise UserError(f"For --export-best, every machine needs the first one's {self.path}.")
         if not checkpoint:
-            self.history.before = self.record("before", self.evaluation(self.trainer.evaluate))
+            self.evaluate_untrained()
+        for kind, warning in trainer.warnings.items():
+            self.warn(kind, warning)
+        self.history.mendable = dict(trainer.mendable)
+
+    def evaluate_untrained(self) -> None:
+        before = self.evaluation(self.trainer.evaluate)
+        self.history.before = plain(before.figures)
+        _say_held_out("before", before)
+        if before.rows and (sensitivity := self.trainer.sensitivity(before.rows)):
+            say(sensitivity)
+        if self.folder:
+            self.folder.write_evaluation("before", before.rows)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         trainer, step = self.trainer, checkpoint["step"]
-        for name, value in trainer.setup.items():
-            if (was := checkpoint["setup"].get(name, value)) != value:
-                raise UserError(f"Cannot resume {self.path}: its {name} was {was} and is now {value}.")
+        check_same_setup(self.path, checkpoint["setup"], trainer.setup)
         if trainer.last_step < min(step, checkpoint["last_step"]):
             raise UserError(f"{self.path} has taken {step} steps, more than --steps {trainer.last_step}.")
-        trainer.load_state_dict(checkpoint["trainer"])
-        trainer.step = step
         self.history = _History(
             **{each.name: checkpoint[each.name] for each in fields(_History) if each.name in checkpoint}
         )
+        if trainer.evaluates_again_on_resume or checkpoint["format_version"] == 1:  # It has no fingerprints.
+            self.evaluate_untrained()
+        trainer.load_state_dict(checkpoint["trainer"])
+        trainer.step = self.saved_step = step
+        for name, was in self.history.mendable.items():
+            if trainer.mendable.get(name) != was:
+                self.history.best_step, self.history.best_merit = None, -math.inf
+                change = f"The {name} changed after step {step}. The verdict scores both models with the new one."
+                self.warn(f"{name} {step}", change)
         self.started -= checkpoint["seconds"]
         for phase, seconds in checkpoint.get("timing", {}).items():
             trainer.stopwatch.seconds[phase] += seconds
@@ -143,9 +172,12 @@ class _Loop:
         with deferred_signals() as signals, display as show:
             while trainer.step < trainer.last_step:
                 previous = trainer.step
-                line = self.take_step()
-                show(trainer.step, {name: line.get(name) for name in trainer.shown})
-                self.watch(line)
+                with self.saving_on_failure():
+                    line = self.take_step()
+                    with suppress(OSError):  # The terminal may have gone.
+                        show(trainer.step, {name: line.get(name) for name in trainer.shown})
+                    self.watch(line)
+                    called_off = self.is_called_off(callbacks, line)
 
                 if config.save_every:
                     due = times_passed(config.save_every, previous, trainer.step) > 0
@@ -154,7 +186,7 @@ class _Loop:
                 # While updates are being skipped, a save would only push out a checkpoint from before the trouble.
                 due &= math.isfinite(line.get("grad_norm") or 0)
                 due |= self.history.best_step == trainer.step
-                votes = self.ranks.gather((due, self.is_called_off(callbacks, line), max(signals, default=0)))
+                votes = self.ranks.gather((due, called_off, next(iter(signals), 0)))
                 due, called_off, stop_signal = map(max, zip(*votes, strict=True))
                 if due or called_off or stop_signal or trainer.step >= trainer.last_step:
                     with trainer.stopwatch("saving"):
@@ -163,10 +195,24 @@ class _Loop:
                 if time.monotonic() > self.report_due:
                     self.report()
                 if stop_signal:
-                    advice = f"Add --out {self.path} --resume to the same command to continue."
-                    raise RunStopped(f"Saved step {trainer.step}. {advice}", 128 + stop_signal)
+                    raise RunStopped(self.how_to_resume(), 128 + stop_signal)
                 if called_off:
                     return
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """A reward or a callback that fails does not cost the steps since the last checkpoint."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            is_worth_saving = self.trainer.step > self.saved_step and not isinstance(error, Diverged)
+            if is_worth_saving and self.trainer.is_between_steps and self.ranks.all_know_of(error):
+                self.save()
+                say(self.how_to_resume())
+            raise
+
+    def how_to_resume(self) -> str:
+        return f"Saved step {self.trainer.step}. Add --out {self.path} --resume to the same command to continue."
 
     def is_called_off(self, callbacks: Sequence[Callback], line: Line) -> bool:
         called_off = False
@@ -185,30 +231,28 @@ class _Loop:
         began = time.monotonic()
         if self.folder:
             so_far = {"before": self.history.before, "warnings": list(self.history.warnings.values())}
-            self.folder.write_report(so_far | {"timing": self.trainer.stopwatch.seconds})
+            self.folder.write_report(so_far | {"data": self.notes, "timing": self.trainer.stopwatch.seconds})
         # A long log takes longer to draw, and must not slow the run.
         self.report_due = began + max(SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - began))
 
     def take_step(self) -> Line:
         trainer, previous, began = self.trainer, self.trainer.step, time.perf_counter()
+        trainer.is_between_steps = False
         with trainer.stopwatch("updates"):
             outcome = trainer.advance()
         line = {"step": trainer.step, "seconds": time.perf_counter() - began, **outcome.figures}
-        if self.config.eval_every and times_passed(self.config.eval_every, previous, trainer.step):
-            held_out = self.evaluation(trainer.evaluate).figures
-            line |= {f"eval_{name}": value for name, value in held_out.items()}
-            if (merit := self.merit(held_out)) > self.history.best_merit:
-                self.history.best_step, self.history.best_merit = trainer.step, float(merit)
-        if self.folder:
-            self.folder.append("samples.jsonl", ({"step": trainer.step, **row} for row in outcome.rows))
-            self.folder.append("metrics.jsonl", [line])
+        try:
+            if self.config.eval_every and times_passed(self.config.eval_every, previous, trainer.step):
+                held_out = self.evaluation(trainer.evaluate)
+                line |= {f"eval_{name}": value for name, value in held_out.figures.items()}
+                if held_out.figures and (merit := trainer.merit(held_out)) > self.history.best_merit:
+                    self.history.best_step, self.history.best_merit = trainer.step, merit
+        finally:
+            if self.folder:
+                self.folder.append("samples.jsonl", ({"step": trainer.step, **row} for row in outcome.rows))
+                self.folder.append("metrics.jsonl", [line])
+            trainer.is_between_steps = True
         return line
-
-    def merit(self, held_out: Line) -> float:
-        goal = next((name for name in self.trainer.goals if name in held_out), "")
-        if (value := held_out.get(goal)) is None:
-            return -math.inf
-        return -value if goal == "loss" else value
 
     def watch(self, line: Line) -> None:
         """Say each kind of concern once. A run too short to fill the window is judged at its end."""
@@ -216,9 +260,12 @@ class _Loop:
         history.recent = [*history.recent, plain(line)][-STEPS_WATCHED:]
         if len(history.recent) == STEPS_WATCHED or self.trainer.step >= self.trainer.last_step:
             for kind, concern in self.trainer.concerns(history.recent).items():
-                if kind not in history.warnings:
-                    history.warnings[kind] = f"At step {self.trainer.step}: {concern}"
-                    say(f"Warning: {concern}")
+                self.warn(kind, concern, f"At step {self.trainer.step}: ")
+
+    def warn(self, kind: str, warning: str, when: str = "") -> None:
+        if kind not in self.history.warnings:
+            self.history.warnings[kind] = when + warning
+            say(f"Warning: {warning}")
 
     def save(self) -> None:
         state = {
@@ -234,39 +281,36 @@ class _Loop:
             self.checkpoints.save(
                 self.trainer.step, state | {"log_sizes": self.folder.sync_logs()}, self.history.best_step
             )
+        self.saved_step = self.trainer.step
 
     def finish(self) -> Run:
         trainer, history = self.trainer, self.history
         after = self.evaluation(trainer.evaluate_result)
-        if trainer.exports_best and history.best_step and history.best_merit > self.merit(after.figures):
+        if trainer.exports_best and history.best_step and history.best_merit > trainer.merit(after):
             trainer.load_state_dict(self.checkpoints.load(history.best_step)["trainer"])
             after = self.evaluation(trainer.evaluate_result)
             after.figures["policy_step"] = history.best_step
-        self.record("after", after)
+        _say_held_out("after", after)
+        first_rows = self.ranks.gather(self.folder.read_evaluation("before") if self.folder else [])[0]
+        before = self.evaluation(lambda: trainer.reassess(Outcome(history.before, first_rows), after))
         summary: dict[str, Any] = {
             "steps": trainer.step,
             "world_size": self.ranks.size,
-            "before": history.before,
+            "before": plain(before.figures),
             "after": after.figures,
             "best_step": history.best_step,
             "warnings": list(history.warnings.values()),
+            "data": self.notes,
         }
         trainer.prepare_export()
         if self.folder:
-            before = self.folder.read_evaluation("before")
-            comparisons = trainer.compare(before, after.rows) if before and after.rows else []
-            summary["verdict"] = verdict(comparisons, trainer.caveat)
+            summary["verdict"] = trainer.verdict(before.rows, after.rows)
             with trainer.stopwatch("saving"):
                 self.folder.write_model(trainer.export, summary)
+            self.folder.write_evaluation("before", before.rows)
+            self.folder.write_evaluation("after", after.rows)
             summary["seconds"] = time.perf_counter() - self.started
             self.folder.write_summary(summary)
             self.report()
             announce(self.path, summary)
         return Run(self.path, self.ranks.gather(summary)[0])
-
-    def record(self, moment: str, evaluation: Outcome) -> dict[str, Any]:
-        if evaluation.figures:
-            say(f"Held out, {moment}: {describe(evaluation.figures)}")
-        if self.folder and evaluation.rows:
-            self.folder.write_evaluation(moment, evaluation.rows)
-        return plain(evaluation.figures)

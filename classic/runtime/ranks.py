@@ -1,8 +1,10 @@
 """The processes that share a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from classic.runtime.errors import UserError
+from classic.runtime.errors import RunStopped, UserError
 
 T = TypeVar("T")
 
@@ -12,6 +14,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    _shared_failure: BaseException | None = None
 
     @property
     def is_main(self) -> bool:
@@ -20,6 +23,22 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order. All of them must call it."""
         return [value]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If this work fails in one process, it fails in all, which leaves them able to save together."""
+        failure = None
+        try:
+            yield
+        except (UserError, RunStopped) as error:
+            failure = error
+        failures = self.gather(failure)
+        if shared := failure or next(filter(None, failures), None):
+            self._shared_failure = shared
+            raise shared
+
+    def all_know_of(self, failure: BaseException) -> bool:
+        return self.size == 1 or failure is self._shared_failure
 
     def check_alike(self, facts: dict[str, Any]) -> None:
         """Machines that were given other settings or data would train a model that none of them describes."""

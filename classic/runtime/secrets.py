@@ -6,8 +6,11 @@ from typing import Any
 
 REDACTED = "<redacted>"
 
-_NAME = r"(?:[\w-]*[_-])?(?:api[_-]?key|(?:access|secret|private)[_-]?key|secret|password|authorization)"
-_TOKEN_NAME = r"(?:[\w-]*(?:access|api|auth|bearer|hf|hub)[_-]?)?token"
+_NAME = (
+    r"(?:[\w-]*(?:(?:api|access|private|license|signing)[_-]?key|secret|passw(?:or)?d|passphrase|credential|cookie)[\w-]*"
+    r"|(?:[\w-]*[_-])?(?:authorization|auth|pwd|pass|jwt|dsn|session[_-]?id))"
+)
+_TOKEN_NAME = r"(?![\w-]*(?:[eb]os|pad|unk|sep|stop)_token)[\w-]*token"
 _PATTERNS = [
     re.compile(rf'("(?:{_NAME}|{_TOKEN_NAME})"\s*:\s*")(?:[^"\\]|\\.)+', re.IGNORECASE),  # in JSON
     re.compile(rf"([?&](?:{_NAME}|{_TOKEN_NAME}|key|sig|signature)=)[^&\s\"]+", re.IGNORECASE),  # in a query

@@ -1,5 +1,7 @@
 """Summaries of noisy results. Intervals are 95% ones, and the same values always give the same interval."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,12 +27,12 @@ def bootstrap_interval(values: ArrayLike, statistic: Callable[[np.ndarray], np.n
     return _tails(np.concatenate(found))
 
 
-def mean_interval(values: ArrayLike, groups: ArrayLike) -> tuple[float, float]:
-    """For a mean over rows. Rows of one group, such as a prompt, are not independent, so groups are resampled."""
+def mean_interval(values: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None) -> tuple[float, float]:
+    """For Σ values / Σ weights. Rows of one group, such as a prompt, are not independent, so groups are resampled."""
     values = np.asarray(values, float)
-    totals, counts = _by_group(groups, values, np.ones_like(values))
+    totals, counts = _by_group(groups, values, np.ones_like(values) if weights is None else weights)
     low, high = bootstrap_interval(np.arange(len(counts)), lambda drawn: totals[drawn].sum(-1) / counts[drawn].sum(-1))
-    if not np.isin(values, (0, 1)).all():
+    if weights is not None or not np.isin(values, (0, 1)).all():
         return low, high
     # Resampling would call 0 right out of 20 a certain 0%. Wilson's interval does not.
     is_rare = min(np.count_nonzero(totals), np.count_nonzero(counts - totals)) < _ENOUGH_TO_RESAMPLE
@@ -53,6 +55,20 @@ def change_interval(changes: ArrayLike, weights: ArrayLike, groups: ArrayLike) -
     total[np.abs(total) < 1e-12 * np.abs(totals).sum()] = 0  # changes that cancel, but for rounding
     low, high = (np.divide(total, size, out=np.full(_DRAWS, end), where=size > 0) for end in (-np.inf, np.inf))
     return _tails(low)[0], _tails(high)[1]
+
+
+def difference_p_value(first: ArrayLike, second: ArrayLike) -> float:
+    """How often two sets of seeds would rank this far apart if one method had made both: a permutation test.
+
+    It goes by ranks, so that one wild seed decides nothing.
+    """
+    pooled, count = np.concatenate([first, second]), np.size(first)
+    ranks = np.sign(pooled[:, None] - pooled).sum(1)  # Centred on 0, with ties shared.
+    if math.comb(len(ranks), count) <= _DRAWS:
+        sums = np.array([sum(each) for each in itertools.combinations(ranks, count)])
+    else:
+        sums = np.random.default_rng(0).permuted(np.tile(ranks, (_DRAWS, 1)), axis=1)[:, :count].sum(1)
+    return float((np.abs(sums) >= abs(ranks[:count].sum())).mean())
 
 
 def expected_best(scores: np.ndarray, k: int) -> float:

@@ -4,17 +4,25 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TextIO
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from classic.runtime.errors import RunStopped
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # Beyond those that JSON escapes: other controls, line separators, overrides of direction, and halves of characters.
 _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_notes: ContextVar[list[str]] = ContextVar("notes")
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from data or a model cannot drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL_CHARACTERS.sub(
+        lambda match: ("\\x{:02x}" if match[0] < "\xff" else "\\u{:04x}").format(ord(match[0])), text
+    )
 
 
 def readable_json(value: object) -> str:
@@ -33,7 +41,49 @@ def is_main_process() -> bool:
 def say(message: str, *, from_any_process: bool = False) -> None:
     """Print once, however many processes are running, unless it is news of this process alone."""
     if from_any_process or is_main_process():
-        print(printable(message), file=sys.stderr, flush=True)
+        try:
+            print(printable(message), file=sys.stderr, flush=True)
+        except OSError:  # A closed pipe or terminal is no reason to lose a run.
+            discard(sys.stderr)
+
+
+def note(message: str) -> None:
+    """Say what became of the data. A run keeps it in its summary."""
+    _notes.get([]).append(message)
+    say(message)
+
+
+@contextmanager
+def keeping_notes() -> Iterator[list[str]]:
+    token = _notes.set([])
+    try:
+        yield _notes.get()
+    finally:
+        _notes.reset(token)
+
+
+def print_results(lines: Iterable[object]) -> None:
+    """To stdout, for as long as it is read: `| head` closes it early."""
+    for line in lines:
+        if not _is_written(print, line):
+            return
+    _is_written(sys.stdout.flush)
+
+
+def _is_written(write: Callable[..., object], *arguments: object) -> bool:
+    try:
+        write(*arguments)
+    except OSError as error:
+        discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise RunStopped(f"Could not write the output: {error.strerror}.") from None
+        return False
+    return True
+
+
+def discard(stream: TextIO) -> None:
+    """Send the rest nowhere. Python would otherwise fail again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def number(value: object) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from classic.runtime.stopwatch import Stopwatch
-from classic.runtime.verdict import Comparison
 
 Line = Mapping[str, Any]
 """A step's figures, as in metrics.jsonl."""
@@ -42,18 +41,22 @@ class Run:
 
 
 class Trainer(ABC):
-    """Every process calls every method, except `compare` and `export`."""
+    """Every process calls every method, except `verdict` and `export`."""
 
     step = 0
     last_step: int
     shown: tuple[str, ...]
     """The figures that the progress display shows."""
-    goals: tuple[str, ...]
-    """Training should raise the first of these held-out figures that is measured, or if it is `loss`, lower it."""
     exports_best = False
     """Whether the run goes back to its best checkpoint for the export."""
-    caveat = ""
-    """What keeps the held-out figures from being a fair test, if anything does."""
+    is_between_steps = True
+    """Whether `state_dict` is that of a whole step. The loop clears it for `advance`, which may set it for a while."""
+    evaluates_again_on_resume = False
+    """Whether a resumed run measures the untrained model anew, for want of knowing that nothing has changed."""
+    warnings: Mapping[str, str] = {}
+    """What is known to be wrong before training, by kind."""
+    mendable: Mapping[str, str] = {}
+    """The fingerprints of inputs that may change on a resume, since `reassess` makes up for it."""
     setup: dict[str, Any]
     """What was worked out from the settings, the data and the hardware. A resumed run must match it."""
 
@@ -74,8 +77,20 @@ class Trainer(ABC):
         return self.evaluate()
 
     @abstractmethod
-    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
-        """What the rows of two evaluations show, with the figure that decides the verdict first."""
+    def merit(self, evaluation: Outcome) -> float:
+        """What picks the best checkpoint. Higher is better."""
+
+    def sensitivity(self, before: Rows) -> str:
+        """How small a change the held-out rows can show, in a sentence."""
+        return ""
+
+    def reassess(self, before: Outcome, after: Outcome) -> Outcome:
+        """The first evaluation, put on the same footing as the last."""
+        return before
+
+    @abstractmethod
+    def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
+        """What the rows of two evaluations show, and what to do next."""
 
     def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
         """What looks wrong in the last few steps, by kind, in plain words and with the setting to change."""

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from classic.runtime.files import plain
-from classic.runtime.statistics import change_interval
+from classic.runtime.statistics import change_interval, difference_p_value
 
 BETTER, WORSE, SAME, UNKNOWN = "better", "worse", "not distinguishable", "unknown"
+# With fewer than these, even a gain on every one could be chance.
+FEWEST_UNITS, FEWEST_SEEDS = 6, 4
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,29 @@ def compare(
     return [Comparison(figure, outcome, first, last, last - first, low, high, *counts)]
 
 
-def verdict(comparisons: Sequence[Comparison], caveat: str = "") -> dict[str, Any]:
-    """The first comparison decides. Any other that disagrees with it is in the text too."""
+def verdict(comparisons: Sequence[Comparison], flaw: str = "", advice: str = "") -> dict[str, Any]:
+    """The first comparison decides, unless the test has a `flaw`. Any that disagrees with it is in the text too."""
     if not comparisons:
-        return no_verdict("no held-out row has a recorded score from both before and after")
+        return no_verdict(f"no held-out row has a recorded score from both before and after. {advice}".strip(". "))
+    if flaw:
+        return no_verdict(f"{comparisons[0]}. {flaw}".strip(". "))
     first, *others = comparisons
     text = f"{first.outcome.capitalize()}: {first}."
     text += "".join(f" But {each.outcome} by {each}." for each in others if each.outcome != first.outcome)
-    text = f"{text} {caveat}".strip()
+    text = f"{text} {advice}".strip()
     return {"outcome": first.outcome, "text": text, "comparisons": [plain(asdict(each)) for each in comparisons]}
+
+
+def compare_seeds(first: Sequence[float], second: Sequence[float]) -> str:
+    """Whether the first method's results, one for each seed, are higher than the second's."""
+    if difference_p_value(first, second) > 0.05:
+        return SAME
+    return BETTER if np.sign(np.subtract.outer(first, second)).sum() > 0 else WORSE
+
+
+def smallest_visible_change(spread: float, count: int) -> float:
+    """The change that is found four times in five, if scores before and after have this spread and correlate by ½."""
+    return (1.96 + 0.84) * spread / math.sqrt(count)
 
 
 def no_verdict(reason: str) -> dict[str, Any]:

@@ -1,7 +1,12 @@
 """What the trainers share: an optimiser, a dispatcher for each step's work, and the export."""
 
 import dataclasses
+import json
+import math
+import zlib
+from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -10,14 +15,20 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from classic.runtime.overrides import Advantages, PolicyLoss
+from classic.runtime.resuming import earlier_record
+from classic.runtime.secrets import redact
 from classic.runtime.terminal import say
-from classic.runtime.trainer import Callback, Trainer
+from classic.runtime.trainer import Callback, Outcome, Rows, Trainer
+from classic.runtime.verdict import Comparison, column, verdict
+from rlhf import advice
 from rlhf.cluster import Cluster
 from rlhf.config import ModelConfig, TrainConfig
+from rlhf.data import version_1
 from rlhf.data.sources import DataSource
 from rlhf.data.table import Table
 from rlhf.dispatcher import Dispatcher
 from rlhf.learner import Learner
+from rlhf.lineage import Lineage
 from rlhf.model.batching import MicroBatcher
 from rlhf.model.chat import Codec
 from rlhf.model.loading import ModelSource, Pretrained
@@ -45,6 +56,8 @@ class Inputs(TypedDict, total=False):
 class Data:
     train: Table
     held_out: Table
+    inherited: Lineage
+    """What the model and its rewards were trained on before this run."""
 
 
 def pretrained_model(config: ModelConfig, inputs: Inputs) -> Pretrained:
@@ -67,10 +80,12 @@ class ModelTrainer(Trainer):
         """`network` is exported. The `others` are trained beside it."""
         self.config, self.cluster, self.data, self.codec, self.network = config, cluster, data, codec, network
         self.exports_best = config.export_best
-        if np.isin(data.train.prompt_keys, data.held_out.prompt_keys).any():
-            self.caveat = "These prompts were trained on, so this says nothing of new ones."
-        elif config.export_best:
-            self.caveat = "The checkpoint was picked on these same rows, which flatters it."
+        self.lineage = Lineage.joined([data.inherited, Lineage.of_rows(data.train)])
+        is_version_1 = version_1.made(earlier_record(config))
+        self.is_untouched = ~self.lineage.has_seen(data.held_out)
+        # Every other prompt picks the best checkpoint, which leaves the rest to judge it. Version 1 picked on all.
+        self.picks = (np.unique(data.held_out.prompt_keys, return_inverse=True)[1] % 2 == 0) | is_version_1
+        self.judges = self.is_untouched & ~(self.picks & config.export_best)
         networks = [each for each in (network, *others) if isinstance(each, Network)]
         if config.activation_checkpointing:
             for each in networks:
@@ -78,13 +93,17 @@ class ModelTrainer(Trainer):
         modules = [each.model if isinstance(each, Network) else each for each in (network, *others)]
         self.learner = Learner(modules, config, cluster)
         self.dispatcher = Dispatcher(cluster, networks, self.learner, MicroBatcher(config.micro_batch_tokens))
+        prompt_format = codec.raw_text, codec.template_kwargs, codec.tokenizer.chat_template, len(codec.tokenizer)
         self.setup = {
-            "data": f"{len(data.train)} rows, fingerprint {data.train.fingerprint}",
-            "held_out_data": f"{len(data.held_out)} rows, fingerprint {data.held_out.fingerprint}",
+            "data": data.train.description,
+            "held_out_data": data.held_out.description,
+            "held_out_prompts": f"{zlib.crc32(data.held_out.prompt_keys.tobytes()):08x}",
+            "prompt_format": f"{zlib.crc32(json.dumps(prompt_format).encode()):08x}",
             "lr": config.learning_rate,
             "dtype": dtype_name(cluster.dtype),
             "path": "fast" if network.packed else "stock",
         }
+        self.setup |= version_1.SETUP if is_version_1 else {}
         if codec.writes_the_date:
             self.setup["template_date"] = codec.date.isoformat()
         if cluster.size > 1:
@@ -96,12 +115,47 @@ class ModelTrainer(Trainer):
         remaining = 1 - self.step / self.annealing_steps if self.config.anneal_lr else 1
         return self.learner.step(self.config.learning_rate * remaining)
 
+    @abstractmethod
+    def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
+        """What two evaluations of the same rows show, with the figure that decides the verdict first."""
+
+    def compare_on(self, chosen: np.ndarray, before: Rows, after: Rows) -> list[Comparison]:
+        if not before or not after or not chosen.any():
+            return []
+        old, new = (list(compress(each, chosen)) for each in (before, after))
+        return self.compare(old, new, self.data.held_out.prompt_keys[chosen])
+
+    def merit(self, evaluation: Outcome) -> float:
+        if not (found := self.compare_on(self.picks, evaluation.rows, evaluation.rows)):
+            return -math.inf
+        return -found[0].after if found[0].figure == "loss" else found[0].after
+
+    def sensitivity(self, before: Rows) -> str:
+        if not (found := self.compare_on(self.judges, before, before)):
+            return ""
+        return advice.sensitivity(found[0].figure, column(before, found[0].figure), found[0].count)
+
+    def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
+        if len(self.judges) and not self.judges.any():
+            used = "picked the checkpoint" if self.is_untouched.any() else "were trained on"
+            flaw = f"These prompts {used}, so that says nothing of new ones. Give others to `rlhf eval`."
+            return verdict(self.compare_on(~self.judges, before, after), flaw)
+        found = self.compare_on(self.judges, before, after)
+        return verdict(found, advice=" ".join(filter(None, [*self.remarks(before), advice.next_step(found)])))
+
+    def remarks(self, before: Rows) -> list[str]:
+        """What a reader of the verdict has to know."""
+        return ["The other half of the held-out prompts picked the checkpoint."] if self.exports_best else []
+
     def prepare_export(self) -> None:
         self.network = self.network.for_export()
 
     def export(self, folder: Path) -> None:
         export_model(self.network, folder)
         self.codec.tokenizer.save_pretrained(folder)
+        arguments = redact(json.dumps(self.codec.template_kwargs))
+        prompt_format = {"raw_text": self.codec.raw_text, "template_kwargs": arguments}
+        self.lineage.save(folder, prompt_format | {"prompt_suffix": redact(self.config.prompt_suffix)})
 
     def state_dict(self) -> dict[str, Any]:
         return {"learner": self.learner.state_dict()}

@@ -1,15 +1,16 @@
 """Ways in which an online run goes wrong without failing, each told with the setting to change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from classic.runtime.trainer import Line
+from rlhf.rewards.mix import RewardMix
 
 # In nats a token. Text that is steered hard but still reads well is below 1.
 KL_TOO_HIGH = 2.0
 
 
-def online_concerns(recent: Sequence[Line], max_new_tokens: int) -> dict[str, str]:
+def online_concerns(recent: Sequence[Line], max_new_tokens: int, *, rewards_finishing: bool) -> dict[str, str]:
     concerns, stretch = {}, f"the last {len(recent)} steps" if len(recent) > 1 else "the last step"
     if not any(line.get("groups_with_signal", line["reward_std"]) for line in recent):
         in_groups = "groups_with_signal" in recent[-1]
@@ -26,6 +27,13 @@ def online_concerns(recent: Sequence[Line], max_new_tokens: int) -> dict[str, st
     if (finished := fmean(line["finished"] for line in recent)) < 0.5:
         concerns["cut off"] = (
             f"In {stretch}, {1 - finished:.0%} of the replies were cut off at {max_new_tokens} tokens. "
-            "If they are meant to end, raise --max-new-tokens, or add --reward finished=0.1."
+            "If they are meant to end, raise --max-new-tokens, or "
+            + ("the weight of the `finished` reward." if rewards_finishing else "add --reward finished=0.1.")
         )
     return concerns
+
+
+def flawed_reward_models(mixes: Iterable[RewardMix]) -> dict[str, str]:
+    advice = "so its scores may mean little. Train it on more pairs, or check with a --judge."
+    flawed = [model for mix in mixes for model in mix.models if model.lineage.flaw]
+    return {f"model {each.name}": f"The reward model {each.name} {each.lineage.flaw}, {advice}" for each in flawed}

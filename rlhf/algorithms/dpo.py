@@ -44,7 +44,7 @@ class DPO(OfflineTrainer):
         self.policy = Policy(pretrained, codec, config, cluster)
         super().__init__(config, cluster, data, codec, self.policy.network)
         # The reference's log-probs of each row's two replies, so that no later epoch or evaluation computes them.
-        self.references = {name: torch.full((len(table), 2), _UNKNOWN) for name, table in vars(data).items()}
+        self.references = {name: torch.full((len(getattr(data, name)), 2), _UNKNOWN) for name in ("train", "held_out")}
 
     @torch.no_grad()
     def constants(self, table: Table, rows: list[int], units: Sequence[Unit]) -> Tensor:

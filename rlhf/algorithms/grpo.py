@@ -14,10 +14,11 @@ from classic.core.weights import loss_weights
 from rlhf.algorithms.base import Inputs
 from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
 from rlhf.cluster import Cluster
-from rlhf.config import GRPOConfig, Objective
+from rlhf.config import GRPOConfig
 from rlhf.dispatcher import Measures
 from rlhf.rewards.mix import mean
 from rlhf.rollout.collector import Group, Sample, sampler_logprobs
+from rlhf.variants import Objective
 
 
 def token_losses(
@@ -98,7 +99,7 @@ class GRPO(OnlineTrainer):
             if sample.reply.finished or not self.objective.ignore_unfinished
         ]
 
-    def train_on(self, items: list[_Item], *, is_first: bool) -> dict[str, float | None]:
+    def train_on(self, items: list[_Item], *, is_first: bool) -> dict[str, float]:
         """One update. The weights are fixed first, so what is skipped or split afterwards changes nothing."""
         objective, temperature, device = self.objective, self.config.temperature, self.network.device
         all_lengths = torch.tensor([len(item.sample.reply.tokens) for item in items])
@@ -126,14 +127,20 @@ class GRPO(OnlineTrainer):
             return {"loss": losses * weights[batch].to(device).repeat_interleave(sizes), "current": current}
 
         measures = self.dispatcher.run([[sample.continuation] for sample in samples], work)
-        current, kl = measures["current"], 0.0
+        current, kl, kl_loss = measures["current"], 0.0, 0.0
         if is_first:  # these are the policy's own log-probs from before it moved, which beat the sampler's
             for item, old in zip(items, current.split(lengths.tolist()), strict=True):
                 item.old = old
         if objective.kl_coef and items:
-            kl = k3(current, _joined([item.reference for item in items], current.device)).mean().item()
+            old, reference = (
+                _joined([getattr(item, name) for item in items], current.device) for name in ("old", "reference")
+            )
+            kl = k3(current, reference).mean().item()
+            penalties = objective.kl_coef * kl_penalty(current, old, reference)
+            kl_loss = (penalties * weights.repeat_interleave(lengths)).sum().item()
         gap = largest_gap(current, sampler_logprobs(samples))
-        return {"loss": measures["loss"].sum().item(), "kl": kl, "grad_norm": self.descend(), "sampler_gap": gap}
+        losses = {"loss": measures["loss"].sum().item()} | ({"kl_loss": kl_loss} if objective.kl_coef else {})
+        return losses | {"kl": kl, "grad_norm": self.descend(), "sampler_gap": gap}
 
 
 def _joined(parts: list[Any], device: torch.device) -> Tensor:

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 
 from classic.runtime.errors import UserError
-from classic.runtime.statistics import wins
-from classic.runtime.terminal import say
+from classic.runtime.statistics import mean_interval, wins
+from classic.runtime.terminal import note
 from classic.runtime.trainer import Line, Outcome, Rows
 from classic.runtime.verdict import Comparison, compare
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer
 from rlhf.cluster import Cluster
 from rlhf.config import OfflineConfig
 from rlhf.data.example import Example, text_of
-from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
+from rlhf.data.splits import load_tables
 from rlhf.data.table import Table
 from rlhf.dispatcher import Measures
 from rlhf.group import Unit
+from rlhf.lineage import Lineage
 from rlhf.model.chat import Codec
 from rlhf.model.coverage import cover
 from rlhf.model.loading import Pretrained
@@ -43,7 +44,8 @@ def load_data(
     config: OfflineConfig, inputs: Inputs, pretrained: Pretrained, view: View, encode: Encode
 ) -> tuple[Codec, Data]:
     """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
-    loaded = load_tables(config, view.kind, inputs.get("data"), inputs.get("eval_data"))
+    lineage = Lineage.of(pretrained)
+    loaded = load_tables(config, view.kind, inputs.get("data"), inputs.get("eval_data"), lineage.has_seen)
     codec, tables = cover(Codec.of(config, pretrained, inputs.get("tokenizer")), view, *loaded)
     limit = min(config.max_length, context_length(pretrained.config), codec.tokenizer.model_max_length)
 
@@ -55,15 +57,14 @@ def load_data(
             advice = "Raise --max-length" if limit == config.max_length else "The model reads no more"
             if name == "training" and not fits.any():
                 raise UserError(f"{message}, so none is left. {advice}.")
-            say(f"Dropped: {message}. {advice}.")
+            note(f"Dropped: {message}. {advice}.")
         return table.select(fits)
 
-    return codec, Data(fitting(tables[0], "training"), fitting(tables[1], "held-out"))
+    return codec, Data(fitting(tables[0], "training"), fitting(tables[1], "held-out"), lineage)
 
 
 class OfflineTrainer(ModelTrainer):
     shown: tuple[str, ...] = ("loss", "accuracy")
-    goals = ("accuracy",)
     writes = True
     config: Any
     encode: Encode
@@ -95,6 +96,7 @@ class OfflineTrainer(ModelTrainer):
         figures = {"loss": loss, "grad_norm": self.descend(), "epoch": epoch + (start + len(rows)) / size}
         if "chosen" in measures:
             figures["accuracy"] = float(wins(measures["chosen"], measures["rejected"]).mean())
+        figures |= {name: float(values.mean()) for name, values in measures.items() if name.endswith("_loss")}
         self.step += 1
         return Outcome(figures)
 
@@ -112,7 +114,8 @@ class OfflineTrainer(ModelTrainer):
             return Outcome({})
         loss, measures = self.run(self.data.held_out, range(len(examples)))
         rows = [
-            example.as_row() | {"scores": {name: float(values[index]) for name, values in measures.items()}}
+            example.as_row(other_columns=False)
+            | {"scores": {name: float(values[index]) for name, values in measures.items()}}
             for index, example in enumerate(examples)
         ]
         if self.writes:
@@ -120,7 +123,11 @@ class OfflineTrainer(ModelTrainer):
             shown = [index for index in sorted(firsts)[:SHOWN_REPLIES] if examples[index].prompt[-1]["content"]]
             for index, reply in zip(shown, self.replies_to([examples[index] for index in shown]), strict=True):
                 rows[index]["model_reply"] = reply
-        figures = agreement(examples, measures["chosen"], measures["rejected"]) if "chosen" in measures else {}
+        if "chosen" in measures:
+            figures = agreement(self.data.held_out, measures["chosen"], measures["rejected"])
+        else:
+            interval = mean_interval(measures["loss"], self.data.held_out.prompt_keys, measures["tokens"])
+            figures = dict(zip(("loss_low", "loss_high"), interval, strict=True))
         return Outcome({"loss": loss, **figures, "rows": len(examples)}, rows)
 
     def replies_to(self, examples: Sequence[Example]) -> list[str]:
@@ -136,9 +143,9 @@ class OfflineTrainer(ModelTrainer):
             for prompt, reply in zip(prompts, replies, strict=True)
         ]
 
-    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+    def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
         old, new = (wins(scores(rows, "chosen"), scores(rows, "rejected")).tolist() for rows in (before, after))
-        return compare("accuracy", old, new, "prompts", self.data.held_out.prompt_keys)
+        return compare("accuracy", old, new, "prompts", prompts)
 
     def run(self, table: Table, rows: Sequence[int]) -> tuple[float, dict[str, np.ndarray]]:
         """The mean loss and each row's measures. Gradients are added up too, unless they are off."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -16,19 +16,20 @@ from classic.runtime.terminal import say
 from classic.runtime.trainer import Line, Outcome, Rows
 from classic.runtime.verdict import Comparison
 from rlhf.algorithms.base import Data, Inputs, ModelTrainer, pretrained_model
-from rlhf.algorithms.concerns import online_concerns
+from rlhf.algorithms.concerns import flawed_reward_models, online_concerns
 from rlhf.cluster import Cluster
 from rlhf.config import OnlineConfig
-from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
+from rlhf.data.splits import load_tables
 from rlhf.group import Continuation
+from rlhf.lineage import Lineage
 from rlhf.model.chat import Codec
 from rlhf.model.coverage import cover
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
 from rlhf.model.views import ROLLOUT, check_prompts_fit
 from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
-from rlhf.rollout.assessment import DECIDING, compare_replies, figures_of
+from rlhf.rollout.assessment import compare_replies, figures_of, intervals_of, room_given, with_room_to_finish
 from rlhf.rollout.collector import Collector, Group, Sample
 
 LOGGED_GROUPS = 4
@@ -49,23 +50,24 @@ class OnlineJob:
     def load(cls, config: OnlineConfig, cluster: Cluster, inputs: Inputs) -> "OnlineJob":
         """The model's weights come last, after all that could be wrong with the rest has been looked for."""
         rewards, judge = reward_and_judge(config, inputs)
-        train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"))
+        pretrained = pretrained_model(config, inputs)
+        inherited = Lineage.joined([Lineage.of(pretrained), *(each.lineage for each in rewards.models)])
+        seen = Lineage.joined([inherited, *(each.lineage for each in (judge.models if judge else ()))])
+        train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"), seen.has_seen)
         rewards.check(chain(train, held_out))
         if judge and held_out:
             judge.check(held_out)
 
-        pretrained = pretrained_model(config, inputs)
         codec = Codec.of(config, pretrained, inputs.get("tokenizer"))
         codec, (train, held_out) = cover(codec, ROLLOUT, train, held_out)
         check_prompts_fit(chain(train, held_out), codec, context_length(pretrained.config))
         overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
         policy = Policy(pretrained, codec, config, cluster)
-        return cls(cluster, Data(train, held_out), rewards, judge, overrides, policy)
+        return cls(cluster, Data(train, held_out, inherited), rewards, judge, overrides, policy)
 
 
 class OnlineTrainer(ModelTrainer):
     shown = ("reward", "kl", "finished", "length")
-    goals = DECIDING
     config: OnlineConfig
     overridable: tuple[str, ...]
 
@@ -80,6 +82,10 @@ class OnlineTrainer(ModelTrainer):
         self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
         if any(each and each.writes_the_date for each in (job.rewards, job.judge)):
             self.setup["template_date"] = self.codec.date.isoformat()
+        mixes = {name: mix for name, mix in (("reward", job.rewards), ("judge", job.judge)) if mix}
+        self.setup |= {"judge_parts": "none"} | {f"{name}_parts": mix.description for name, mix in mixes.items()}
+        self.mendable = {name: mix.fingerprint for name, mix in mixes.items()}
+        self.warnings = flawed_reward_models(mixes.values())
         self.prompts_used = 0
 
     @abstractmethod
@@ -92,19 +98,28 @@ class OnlineTrainer(ModelTrainer):
         rows = shuffled_rows(len(self.data.train), config.seed, first, config.prompts_per_step)
         seeds = [(config.seed, number, 1) for number in range(first, self.prompts_used)]
         examples = [self.data.train[row] for row in rows]
-        return self.collector.collect(examples, seeds, config.group_size, config.temperature)
+        groups = self.collector.collect(examples, seeds, config.group_size, config.temperature)
+        scores = iter(self.rewards.with_worst_for_unread([sample.score for group in groups for sample in group]))
+        return [[replace(sample, score=next(scores)) for sample in group] for group in groups]
+
+    def rollout_or_nothing(self) -> list[Group]:
+        """If a reward fails, the state is still that of the last whole step, and can be saved."""
+        prompts_used = self.prompts_used
+        try:
+            return self.rollout()
+        except BaseException:
+            self.prompts_used, self.is_between_steps = prompts_used, True
+            raise
 
     def advance(self) -> Outcome:
         self.rewards.state.global_step = self.step
-        groups = self.rollout()
+        groups = self.rollout_or_nothing()
         samples = list(chain.from_iterable(groups))
         tokens = sum(len(sample.reply.tokens) for sample in samples)
         totals = np.array([sample.score.total for sample in samples if sample.score.total is not None])
         if not len(totals):
             say(f"No completion of step {self.step + 1} has a reward, so there is nothing to learn from it.")
-        logged = self.cluster.gather(self.rewards.logged())
         figures = {
-            **{name: mean(each.get(name) for each in logged) for share in logged for name in share},
             **figures_of([sample.as_row() for sample in samples]),
             "reward_std": float(np.std(totals - totals[0])) if len(totals) else None,  # exactly 0 if all are equal
             "completion_tokens": tokens,
@@ -112,6 +127,16 @@ class OnlineTrainer(ModelTrainer):
             "entropy": -sum(sum(sample.sampler_logprobs) for sample in samples) / tokens,
             **self.update(groups),
         }
+        if self.rewards.models:
+            unread = (
+                any(part is None for name, part in sample.score.parts.items() if self.rewards.parts[name][0].required)
+                for sample in samples
+            )
+            figures["too_long_to_score"] = mean(unread)
+        logged = self.cluster.gather(self.rewards.logged())
+        for name in {name: None for share in logged for name in share}:
+            is_taken = name in (*figures, "step", "seconds") or name.startswith("eval_")
+            figures[f"logged/{name}" if is_taken else name] = mean(share.get(name) for share in logged)
         self.step += 1
         shown = enumerate(groups[:LOGGED_GROUPS])
         return Outcome(figures, [{"group": index, **each.as_row()} for index, group in shown for each in group])
@@ -144,7 +169,7 @@ class OnlineTrainer(ModelTrainer):
         return k3(current, self.reference_logprobs(samples, temperature)).mean().item()
 
     def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
-        return online_concerns(recent, self.config.max_new_tokens)
+        return online_concerns(recent, self.config.max_new_tokens, rewards_finishing="finished" in self.rewards.parts)
 
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
@@ -154,13 +179,46 @@ class OnlineTrainer(ModelTrainer):
         groups = self.collector.collect(examples, [(index,) for index in range(len(examples))], 1, temperature)
         samples = [sample for (sample,) in groups]
         rows = self.collector.assess(samples)
-        outcome = Outcome(figures_of(rows) | {"rows": len(rows)}, rows)
+        outcome = Outcome(self.summarise(rows), rows)
         if temperature:  # greedy replies are not samples of the policy, and say nothing of its KL
             outcome.figures["kl"] = self.measure_kl(samples, temperature)
         return outcome
 
-    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
-        return compare_replies(before, after, self.data.held_out.prompt_keys)
+    def summarise(self, rows: Rows) -> dict[str, Any]:
+        return figures_of(rows) | intervals_of(rows, self.data.held_out.prompt_keys) | {"rows": len(rows)}
+
+    def reassess(self, before: Outcome, after: Outcome) -> Outcome:
+        """The first replies are scored again, since a reward may have been edited or have drifted in the meantime."""
+        if not before.rows:
+            return before
+        held_out, rows = self.data.held_out, list(after.rows)
+        if changed := [
+            row for row, old in enumerate(before.rows) if old["completion_ids"] != rows[row]["completion_ids"]
+        ]:
+            found = self.collector.assess_again(
+                [held_out[row] for row in changed], [before.rows[row] for row in changed]
+            )
+            for row, scored in zip(changed, found, strict=True):
+                rows[row] = dict(scored)
+
+        def finish(cut_off: list[int]) -> Rows:
+            self.collector.engine.stop_keeping()
+            with self.policy.as_it_started() as network:
+                examples, starts = [held_out[row] for row in cut_off], [rows[row] for row in cut_off]
+                return replace(self.collector, network=network).assess_again(
+                    examples, starts, self.config.eval_temperature
+                )
+
+        return Outcome(before.figures | self.summarise(rows), with_room_to_finish(rows, after.rows, finish))
+
+    def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
+        return compare_replies(before, after, prompts)
+
+    def remarks(self, before: Rows) -> list[str]:
+        remarks = [*super().remarks(before), room_given(before), *self.warnings.values()]
+        if self.overrides != Overrides():
+            remarks.append("To compare your functions with the built-in ones, run each on 4 seeds, then `rlhf report`.")
+        return remarks
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"prompts_used": self.prompts_used}

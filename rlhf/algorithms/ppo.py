@@ -1,6 +1,7 @@
 """PPO for RLHF (Ziegler et al. 2019): the score at the last token, −β log(π / reference) at every token, GAE."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from classic.core.kl import KLController, k1, k3
 from classic.core.policy import sampler_correction
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
+from classic.runtime.terminal import say
 from rlhf.algorithms.base import Inputs, pretrained_model
 from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
 from rlhf.cluster import Cluster
@@ -22,6 +24,8 @@ from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
 from rlhf.rewards.model import ModelReward
 from rlhf.rollout.collector import Group, Sample, sampler_logprobs
+
+_MOST_REPLIES = 0.75
 
 
 def token_advantages(config: PPOConfig, scores: Tensor, penalties: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
@@ -42,6 +46,7 @@ class PPO(OnlineTrainer):
         super().__init__(config, job, self.critic.trained)
         self.controller = KLController(config.kl_coef, config.kl_target)
         self.setup["critic"] = origin
+        self.unfinished_penalty = config.unfinished_penalty
 
     def update(self, groups: list[Group]) -> dict[str, Any]:
         config = self.config
@@ -49,7 +54,8 @@ class PPO(OnlineTrainer):
         if not samples:
             return {"loss": 0.0, "grad_norm": 0.0, "kl": None, "sampler_gap": 0.0}
         lengths = torch.tensor([len(sample.reply.tokens) for sample in samples])
-        scores = [(each.score.total or 0.0) - config.unfinished_penalty * (not each.reply.finished) for each in samples]
+        cut_off = self.penalties_for_cut_off(samples)
+        scores = [(each.score.total or 0.0) - penalty for each, penalty in zip(samples, cut_off, strict=True)]
         # The sampler rounds differently, so its log-probs would put noise into the ratio and the KL penalty.
         old, values = self.per_token(samples, self.logprobs_and_values).T
         reference = self.reference_logprobs(samples, config.temperature)
@@ -64,8 +70,17 @@ class PPO(OnlineTrainer):
             for indices in self.minibatches(len(samples))
         ]
         figures = {"kl": k3(old, reference).mean().item(), "kl_coef": self.controller.coef}
+        figures |= {"kl_penalty": penalties.sum().item() / len(samples), "unfinished_penalty": fmean(cut_off)}
         self.controller.update(figures["kl"])
         return combine_updates(updates) | figures | {"value_loss": mean(each["value_loss"] for each in updates)}
+
+    def penalties_for_cut_off(self, samples: Sequence[Sample]) -> list[float]:
+        """If few replies end by themselves, they may not be meant to, and a penalty would become the whole task."""
+        if self.unfinished_penalty is None:
+            finished = fmean(each.reply.finished for each in samples)
+            self.unfinished_penalty = float(finished > _MOST_REPLIES)
+            say(f"{finished:.0%} of the first replies finish, so --unfinished-penalty is {self.unfinished_penalty:g}.")
+        return [self.unfinished_penalty * (not each.reply.finished) for each in samples]
 
     def logprobs_and_values(self, texts: Sequence[Continuation]) -> Tensor:
         """→ [N, 2]."""
@@ -111,11 +126,13 @@ class PPO(OnlineTrainer):
         return figures | {"grad_norm": self.descend(), "sampler_gap": gap}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"controller": self.controller.state_dict()}
+        own = {"controller": self.controller.state_dict(), "unfinished_penalty": self.unfinished_penalty}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.controller.load_state_dict(state["controller"])
+        self.unfinished_penalty = state.get("unfinished_penalty", self.unfinished_penalty)
 
 
 def _make_critic(config: PPOConfig, job: OnlineJob, inputs: Inputs) -> tuple[SharedCritic | SeparateCritic, str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from rlhf.model import score_head
 from rlhf.model.scorer import Scorer, reward_codec
 from rlhf.model.sharding import laid_out_like
 from rlhf.model.views import SCORING, scored_texts
+from rlhf.preferences import reward_model_flaw
 
 
 class RewardModel(OfflineTrainer):
@@ -50,7 +52,13 @@ class RewardModel(OfflineTrainer):
 
     def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
         chosen, rejected = self.scorer.logits(_texts(units)).view(-1, 2).T
-        return {"loss": self.losses(chosen, rejected, constants), "chosen": chosen, "rejected": rejected}
+        terms = {"centring_loss": self.config.centring_coef * centring(chosen, rejected)}
+        return {"loss": self.losses(chosen, rejected, constants), "chosen": chosen, "rejected": rejected} | terms
+
+    def reassess(self, before: Outcome, after: Outcome) -> Outcome:
+        """The export records how its check went, for the runs that will learn from it."""
+        self.lineage = replace(self.lineage, flaw=reward_model_flaw(after.figures if self.is_untouched.any() else {}))
+        return before
 
     def advance(self) -> Outcome:
         if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,6 @@ from rlhf.model.policy import Policy
 
 class SFT(OfflineTrainer):
     shown = ("loss",)
-    goals = ("loss",)
     encode = staticmethod(views.demonstration)
 
     def __init__(self, config: SFTConfig, cluster: Cluster, inputs: Inputs) -> None:
@@ -36,6 +36,6 @@ class SFT(OfflineTrainer):
         tokens = [self.terms_in([unit]) for unit in units]
         return {"loss": -torch.stack([each.sum() for each in logprobs.split(tokens)]), "tokens": torch.tensor(tokens)}
 
-    def compare(self, before: Rows, after: Rows) -> list[Comparison]:
+    def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
         old, new = (scores(rows, "loss").tolist() for rows in (before, after))
-        return compare("loss", old, new, "prompts", self.data.held_out.prompt_keys, scores(after, "tokens"))
+        return compare("loss", old, new, "prompts", prompts, scores(after, "tokens"))

@@ -1,6 +1,5 @@
 """A row of data, whatever shape it came in."""
 
-import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -84,13 +83,7 @@ class Example:
         """Whether it has no prompt, and so is no conversation."""
         return not any(message["content"] for message in self.prompt)
 
-    def prompt_key(self) -> int:
-        """The same for every row with this prompt. Rows with an empty prompt go by their replies."""
-        texts = [message["content"].strip() for message in self.prompt]
-        text = "\0".join(texts if any(texts) else sorted(map(text_of, self.replies)))
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-    def as_row(self) -> dict[str, Any]:
+    def as_row(self, *, other_columns: bool = True) -> dict[str, Any]:
         """In TRL's columns. A reply that is only text is shown as text."""
         row: dict[str, Any] = {"prompt": self.prompt}
         names = ("chosen", "rejected") if len(self.replies) == 2 else ("completion",)
@@ -98,6 +91,6 @@ class Example:
             row[name] = reply[0]["content"] if len(reply) == 1 and len(reply[0]) == 2 else reply
         for name, value in self.template_kwargs.items():
             (row if name == "tools" else row.setdefault("chat_template_kwargs", {}))[name] = value
-        for name in self.unread:
+        for name in self.unread if other_columns else ():
             row.setdefault(name, self.columns[name])
         return row

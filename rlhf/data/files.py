@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.terminal import say
+from classic.runtime.terminal import note
 from rlhf.data.cells import MAX_ROW_CHARACTERS, brief
 from rlhf.data.columns import Columns, listing
 from rlhf.data.encoding import encoding_of
@@ -51,7 +51,7 @@ def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
     encoding = encoding_of(file.read(_CHUNK))
     file.seek(0)
     if not encoding.startswith("utf"):
-        say(f"{file.name} is not Unicode, and is read as Windows-1252.")
+        note(f"{file.name} is not Unicode, and is read as Windows-1252.")
     return io.TextIOWrapper(file, encoding)
 
 
@@ -177,7 +177,7 @@ def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) ->
     unnamed = [index for index in range(named) if not names[index]]
     for place, cells in chain(top[at + 1 :], filled):
         for index in [index for index in unnamed if "".join(cells[index : index + 1]).strip()] if unnamed else ():
-            say(f"Column {index + 1} has no name on {header_place}, so it is not read.")
+            note(f"Column {index + 1} has no name on {header_place}, so it is not read.")
             unnamed.remove(index)
         if any(map(str.strip, cells[named:])):
             raise UserError(

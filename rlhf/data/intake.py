@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
-from rlhf.config import DataConfig, TrainConfig
+from classic.runtime.terminal import note
+from rlhf.config import DataConfig
 from rlhf.data.cells import NotSkippable, brief, is_blank
 from rlhf.data.columns import Columns, listing
 from rlhf.data.example import Example, Kind
@@ -40,42 +38,14 @@ def read_replies(config: DataConfig, data: DataSource | None = None) -> Table:
     return table
 
 
-def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> tuple[Table, bool]:
-    """A source's test split, or else its only one, and whether it was a test split."""
+def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> Table:
+    """A source's test split, or else its only one."""
     train, test = find_splits(config.data if data is None else data, "prompts", Columns(config.columns), "--data")
-    return Table.of(_examples(test or train, "prompts", config)), test is not None  # type: ignore[arg-type]
+    return read_table(test or train, "prompts", config)  # type: ignore[arg-type]
 
 
-def load_tables(
-    config: TrainConfig, kind: Kind, data: DataSource | None = None, eval_data: DataSource | None = None
-) -> tuple[Table, Table]:
-    """The training rows and the held-out ones."""
-    columns = Columns(config.columns)
-    train_split, test_split = find_splits(config.data if data is None else data, kind, columns, "--data")
-    if train_split is None:
-        raise UserError("--data has a test split, but no train split.")
-    train = Table.of(_examples(train_split, kind, config))
-    if config.eval_limit == 0:
-        return train, Table.of([])
-
-    eval_source = config.eval_data if eval_data is None else eval_data
-    if eval_source is not None:
-        only_split, test_split = find_splits(eval_source, kind, columns, "--eval-data")
-        test_split = test_split or only_split
-    if test_split is None:
-        train, held_out = train.hold_out(config.eval_limit)
-        say(f"There is no test split, so {len(held_out):,} rows are held out, by prompt.")
-    else:
-        held_out = Table.of(_examples(test_split, kind, config))
-    held_out = held_out.select(slice(config.eval_limit))
-
-    seen = np.isin(train.prompt_keys, held_out.prompt_keys)
-    if seen.all():
-        say("Every training prompt is also evaluated on, so the held-out figures are not held out.")
-    elif seen.any():
-        say(f"Left out of training: {seen.sum():,} rows whose prompt is among the held-out ones.")
-        train = train.select(~seen)
-    return train, held_out
+def read_table(split: Split, kind: Kind, config: DataConfig) -> Table:
+    return Table.of(_examples(split, kind, config))
 
 
 def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:
@@ -116,7 +86,7 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
     if not count:
         reason = f"it holds {tally.losses()}" if tally.dropped else "it is empty"
         raise UserError(f"{split.name} has no usable rows: {reason}.")
-    say(" ".join([f"{split.name}: {count:,} {kind}, {usage}", *tally.sentences()]))
+    note(" ".join([f"{split.name}: {count:,} {kind}, {usage}", *tally.sentences()]))
 
 
 def _check_prompts_are_alike(first: Example, later: Example) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.terminal import say
+from classic.runtime.terminal import note
 from rlhf.data.columns import Columns, listing
 from rlhf.data.example import Kind
 from rlhf.data.files import format_of, read_rows
@@ -58,7 +58,7 @@ def find_splits(
         train = next(iter(splits.values()))
     unread = [split.name for split in splits.values() if split not in (train, test)]
     if unread := unread + [name for split in splits.values() for name in split.passed_over]:
-        say(f"Not read, as neither the training nor the test split: {', '.join(unread)}.")
+        note(f"Not read, as neither the training nor the test split: {', '.join(unread)}.")
     return train, test
 
 
@@ -125,7 +125,7 @@ def _shared_columns(job_file: Path) -> dict[str, Any]:
         raise UserError(f"{job_file} is not valid JSON: {first_line(error)}") from None
     if not isinstance(job, dict) or "tools" not in job:
         return {}
-    say(f"The tools and the system prompt of rows with a 'question' come from {job_file}.")
+    note(f"The tools and the system prompt of rows with a 'question' come from {job_file}.")
     return {"system": job.get("task_description"), "tools": job["tools"]}
 
 

@@ -1,8 +1,10 @@
 """Examples kept in a temporary file, so that memory does not grow with the data."""
 
 import hashlib
+import json
 import mmap
 import pickle
+import re
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -11,9 +13,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from classic.runtime.files import writing
-from rlhf.data.example import Example, text_of
+from rlhf.data.example import Example
+from rlhf.data.identity import identities, prefix_keys
 
-HELD_OUT_SHARE = 0.1
+
+def _stable_text(cell: object) -> object:
+    """For what JSON lacks. A set's order and an object's address differ from one process to the next."""
+    return sorted(map(repr, cell)) if isinstance(cell, set | frozenset) else re.sub(r" at 0x\w+", "", repr(cell))
+
+
+_to_json = json.JSONEncoder(default=_stable_text, skipkeys=True).encode
 
 
 @dataclass(frozen=True)
@@ -23,26 +32,37 @@ class Table:
     storage: mmap.mmap | bytes
     spans: np.ndarray
     """Each row's start and end in the storage."""
-    prompt_keys: np.ndarray
+    keys: np.ndarray
+    """For each row, its prompt's identity and the hash of its whole prompt. [rows, 2]."""
     fingerprint: str
-    """Changes whenever the prompts or the replies that were read do."""
+    """Changes whenever anything in the rows that were read does."""
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Table":
-        offsets, keys, digest = array("q", [0]), array("Q"), hashlib.blake2b(digest_size=8)
+        offsets, digest = array("q", [0]), hashlib.blake2b(digest_size=8)
+        prefixes, prefix_ends = array("Q"), array("q")
         place = f"the data's table in {tempfile.gettempdir()} (TMPDIR names another place)"
         with writing(place), tempfile.TemporaryFile() as file:
             for example in examples:
                 offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
-                keys.append(example.prompt_key())
-                replies = tuple(map(text_of, example.replies))
-                digest.update(repr((keys[-1], replies, example.columns.get("answer"))).encode())
-                if example.template_kwargs:
-                    digest.update(repr(example.template_kwargs).encode())
+                prefixes.extend(prefix_keys(example))
+                prefix_ends.append(len(prefixes))
+                content = example.prompt, example.replies, example.columns, example.template_kwargs
+                digest.update(_to_json(content).encode())
             file.flush()
-            storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if keys else b""
-        ends = np.asarray(offsets)
-        return cls(storage, np.stack([ends[:-1], ends[1:]], 1), np.asarray(keys), digest.hexdigest())
+            storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if prefixes else b""
+        ends, hashes, last = np.asarray(offsets), np.asarray(prefixes), np.asarray(prefix_ends)
+        keys = np.stack([identities(hashes, last), hashes[last - 1]], 1)
+        return cls(storage, np.stack([ends[:-1], ends[1:]], 1), keys, digest.hexdigest())
+
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        """The same for all the rows of one prompt."""
+        return self.keys[:, 0]
+
+    @property
+    def description(self) -> str:
+        return f"{len(self)} rows, fingerprint {self.fingerprint}"
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -55,15 +75,7 @@ class Table:
         return map(self.__getitem__, range(len(self)))
 
     def select(self, rows: np.ndarray | slice) -> "Table":
-        return Table(self.storage, self.spans[rows], self.prompt_keys[rows], self.fingerprint)
+        return Table(self.storage, self.spans[rows], self.keys[rows], self.fingerprint)
 
-    def hold_out(self, limit: int) -> tuple["Table", "Table"]:
-        """Training rows, and a tenth of the prompts with all their rows, but no more than `limit` needs.
-
-        The choice follows the prompts' hashes and not the seed, so that runs are judged on the same rows.
-        """
-        keys, counts = np.unique(self.prompt_keys, return_counts=True)
-        enough = int(np.searchsorted(counts.cumsum(), limit)) + 1
-        count = min(enough, max(1, round(HELD_OUT_SHARE * len(keys))), len(keys) - 1)
-        held = np.isin(self.prompt_keys, keys[:count])
-        return self.select(~held), self.select(held)
+    def shares_prompts_with(self, other: "Table") -> np.ndarray:
+        return np.asarray(np.isin(self.keys, other.keys).any(1))

@@ -7,18 +7,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from classic.runtime.config import flag, read_record
+from classic.runtime.config import check_not_redacted, flag
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.terminal import say
+from classic.runtime.resuming import earlier_record
+from classic.runtime.terminal import note
 from rlhf.config import ModelConfig
 from rlhf.data.example import REASONING_FIELDS, Example, Message, assistant, reasoning_of, text_of
 from rlhf.group import Continuation, Tokens, shared_length
 from rlhf.model.loading import Pretrained
+
+ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 
 _STAND_IN = "TANDEM-REPLY"
 _GREETING = Example("A one-turn chat", [{"role": "user", "content": "TANDEM-PROMPT"}], conversational=True)
@@ -59,9 +62,7 @@ class Codec:
     def of(
         cls, config: ModelConfig, pretrained: Pretrained, tokenizer: PreTrainedTokenizerBase | None = None
     ) -> "Codec":
-        for name, unset in {"raw_text": False, "template_kwargs": "{}", "prompt_suffix": ""}.items():
-            if (was := pretrained.run_settings.get(name, unset)) not in (unset, getattr(config, name, unset)):
-                say(f"{pretrained.source} was trained with {flag(name)} {was!r}, and is being used without.")
+        config = with_format_of(pretrained, config)
         tokenizer = tokenizer or pretrained.tokenizer()
         codec = cls(tokenizer, config.raw_text, config.parsed_template_kwargs, date_of_run(config))
         return codec.with_template(_template_in(config.chat_template)) if config.chat_template else codec
@@ -283,11 +284,20 @@ def _template_in(source: str) -> str | dict[str, str]:
     return template
 
 
+def with_format_of(pretrained: Pretrained, config: ConfigT, *others: str) -> ConfigT:
+    """Fill in the settings that were not given, and that shape a prompt, with those that the model was trained with."""
+    for name in ("raw_text", "template_kwargs", *others) if config.inherit_format else ():
+        unset = getattr(type(config), name)
+        if getattr(config, name) == unset != (was := pretrained.training_record.get(name, unset)):
+            check_not_redacted(name, was)
+            note(f"Using {flag(name)} {was!r}, as the model was trained with it. --no-inherit-format leaves it out.")
+            config = replace(config, **{name: was})
+    return config
+
+
 def date_of_run(config: ModelConfig) -> datetime.date:
     """Today, or for a resumed run the date that its chat templates were first given."""
-    record = Path(getattr(config, "out", None) or "", "config.json").expanduser()
-    resumes = getattr(config, "resume", False) and record.is_file()
-    recorded = resumes and read_record(record).get("setup", {}).get("template_date")
+    recorded = earlier_record(config).get("setup", {}).get("template_date")
     return datetime.date.fromisoformat(recorded) if recorded else datetime.date.today()
 
 

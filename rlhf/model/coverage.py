@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
+from classic.runtime.terminal import note
 from rlhf.data.example import REASONING_FIELDS, Example, Message, is_trained
 from rlhf.data.table import Table
 from rlhf.data.tally import MAX_UNUSABLE_SHARE, Tally
@@ -67,7 +67,7 @@ class Forms:
                 best, findings, rank = other, found, (failed, other.changes, repairs)
         if best.description:
             reason = own[hardest_first[0]].problem or "The chat template starts or ends a turn wrongly for training."
-            say(f"{reason} Using {best.description} instead.")
+            note(f"{reason} Using {best.description} instead.")
         return best.codec, findings
 
     def _failed_rows(self, findings: dict[Hashable, Finding]) -> int:
@@ -109,13 +109,13 @@ def cover(codec: Codec, view: View, *tables: Table) -> tuple[Codec, list[Table]]
     for form, problem in failed.items():
         tally.add_unusable(f"{problem} Give a template that suits the data with --chat-template.", forms.counts[form])
     tally.refuse_if_many_unusable(forms.counts.total())
-    say(" ".join(tally.sentences()))
+    note(" ".join(tally.sentences()))
     return codec, [table.select(np.array([form_of(each) not in failed for each in table], bool)) for table in tables]
 
 
 def say_unused(findings: Iterable[Finding], subject: str) -> None:
     if unused := dict.fromkeys(part for finding in findings for part in finding.unused):
-        say(f"{subject} does not use {', '.join(unused)}.")
+        note(f"{subject} does not use {', '.join(unused)}.")
 
 
 def form_of(example: Example) -> Hashable:

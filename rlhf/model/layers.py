@@ -124,6 +124,20 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer.forward = partial(_forward, layer)
 
 
+@contextmanager
+def adapters_zeroed(model: nn.Module) -> Iterator[None]:
+    """As they were before training. Unlike `adapters_off`, this also holds for copies, such as the sampler's."""
+    ups = [weight.detach() for name, weight in model.named_parameters() if "lora_B" in name]
+    trained = [weight.clone() for weight in ups]
+    try:
+        for weight in ups:
+            weight.zero_()
+        yield
+    finally:
+        for weight, kept in zip(ups, trained, strict=True):
+            weight.copy_(kept)
+
+
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 

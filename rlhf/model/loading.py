@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +29,7 @@ from classic.runtime.errors import UserError, first_line
 from rlhf.model import adapters, score_head
 
 ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
+RECORD = "training_record.json"
 
 transformers.logging.disable_progress_bar()
 
@@ -71,18 +72,46 @@ class Pretrained:
             return config
 
     @cached_property
-    def run_settings(self) -> dict[str, Any]:
-        """Those that it was trained with, if it is a run folder, and otherwise none."""
-        file = Path(self.source, "config.json").expanduser() if isinstance(self.source, str) and self.source else None
-        record = read_record(file) if file and file.is_file() else {}
-        return settings_as_used(record) if "command" in record else {}
+    def run_folder(self) -> Path | None:
+        """The run that made it, if it is that folder or the export inside it."""
+        if not isinstance(self.source, str) or not self.source:
+            return None
+        path = Path(self.source).expanduser()
+        folder = path.parent if path.name == "model" and not (path / "model").is_dir() else path
+        return (
+            folder if (folder / "config.json").is_file() and "command" in read_record(folder / "config.json") else None
+        )
+
+    @cached_property
+    def training_record(self) -> dict[str, Any]:
+        """What our export says of its prompts and their format. For an older one, its run's config.json."""
+        if not isinstance(self.source, str):
+            return replace(self, source=self.source.name_or_path).training_record if self.source.name_or_path else {}
+        if file := self.find_file(RECORD):
+            return read_record(file)
+        if self.run_folder and (self.run_folder / "summary.json").exists():
+            return read_record(self.run_folder / "config.json")
+        return self.adapted_base.training_record if self.find_file("adapter_config.json") and self.adapted_base else {}
+
+    @property
+    def adapted_base(self) -> "Pretrained | None":
+        return self._base if isinstance(self.source, str) and self._adapter else None
+
+    def find_file(self, name: str) -> Path | None:
+        """In its folder or its Hub repository. What is wrong with the model's name is told when it is loaded."""
+        with suppress(OSError, ValueError):
+            if found := cached_file(self._place, name, _raise_exceptions_for_missing_entries=False):
+                return Path(found)
+        return None
 
     @property
     def start(self) -> "Pretrained | None":
         """The model that a run began with. A relative path is from wherever it was launched, likely above it."""
-        if not (name := self.run_settings.get("model")):
+        if not self.run_folder or not (
+            name := settings_as_used(read_record(self.run_folder / "config.json")).get("model")
+        ):
             return None
-        run = Path(self.source).expanduser().resolve()
+        run = self.run_folder.resolve()
         nearby = (folder / name for folder in run.parents if folder / name != run)
         return replace(self, source=next((str(each) for each in nearby if (each / "config.json").is_file()), name))
 
@@ -115,8 +144,7 @@ class Pretrained:
                 raise UserError("This model object has no folder to read a tokenizer from. Pass `tokenizer=` too.")
             return replace(self, source=self.source.name_or_path).tokenizer()
         with self._explained():
-            quietly = {"_raise_exceptions_for_missing_entries": False}
-            if self._adapter and not cached_file(self._place, "tokenizer_config.json", **quietly):
+            if self._adapter and not self.find_file("tokenizer_config.json"):
                 return self._base.tokenizer()
             tokenizer = AutoTokenizer.from_pretrained(self._place, trust_remote_code=self.trust_remote_code)
         # Given a folder with no tokenizer, transformers makes up an empty one.

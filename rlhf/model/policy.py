@@ -1,7 +1,8 @@
 """The language model being trained, with its tokenizer and the reference that it started from."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from rlhf.cluster import Cluster
 from rlhf.config import OfflineConfig, TrainConfig
 from rlhf.group import Continuation
 from rlhf.model.chat import Codec
-from rlhf.model.layers import adapters_off
+from rlhf.model.layers import adapters_off, adapters_zeroed
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
@@ -101,3 +102,9 @@ class Policy:
             return self._frozen_copy.logprobs(continuations, temperature)
         with adapters_off(self.network.model):
             return self.network.logprobs(continuations, temperature)
+
+    @contextmanager
+    def as_it_started(self) -> Iterator[Network]:
+        """The model from before training, to sample from."""
+        with adapters_zeroed(self.network.model):
+            yield self._frozen_copy or self.network

@@ -58,6 +58,16 @@ class Reward(ABC):
     writes_the_date = False
     """Whether it has a chat template that does."""
 
+    @property
+    def kind(self) -> str:
+        """What it is, wherever its files are."""
+        return self.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its code or its weights, where those are the user's."""
+        return ""
+
     @abstractmethod
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
         """A finite score for each reply, or None where this reward does not apply to it."""

@@ -6,9 +6,11 @@ import importlib.util
 import inspect
 import math
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -16,12 +18,14 @@ from typing import Any
 
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import name_of
+from classic.runtime.trust import remember
 from rlhf.data.cells import brief
 from rlhf.data.columns import listing, normalise
 from rlhf.data.example import Example
 from rlhf.rewards.base import Reply, Reward, TrainerState
 
 RewardFunction = Callable[..., Any]
+_MODULE_PREFIX = "reward_file_"
 _SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -38,6 +42,16 @@ class FunctionReward(Reward):
         self.needed = {each.name for each in by_name if each.default is each.empty}.difference(_SUPPLIED)
         self.columns: dict[str, None] = {}  # every column seen, since rows may differ in which they have
 
+    @property
+    def fingerprint(self) -> str:
+        """Of its whole file if that was named, and otherwise of the function alone, which may sit in a recipe."""
+        function = getattr(self.function, "func", self.function)
+        with suppress(OSError, TypeError):  # Not every callable has source.
+            if str(getattr(function, "__module__", "")).startswith(_MODULE_PREFIX):
+                return f"{zlib.crc32(Path(sys.modules[function.__module__].__file__ or '').read_bytes()):08x}"
+            return f"{zlib.crc32(inspect.getsource(function).encode()):08x}"
+        return ""
+
     def check(self, example: Example) -> None:
         self.columns.update(dict.fromkeys(example.columns))
 
@@ -51,8 +65,8 @@ class FunctionReward(Reward):
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
         try:
             scores = self._call(replies, state)
-        except Exception as error:
-            culprit = next((reply for reply in replies if self._fails_alone(reply, state)), None)
+        except (Exception, SystemExit) as error:
+            culprit = self._culprit(replies, state)
             where = culprit.example.place if culprit else f"the batch from {replies[0].example.place}"
             raise UserError(f"The reward function {self.name} failed on {where}: {_describe(error)}") from error
 
@@ -83,15 +97,25 @@ class FunctionReward(Reward):
         if self.accepted is not None:
             arguments = {name: value for name, value in arguments.items() if name in self.accepted}
         result = self.function(**arguments)
-        if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
-                return thread.submit(_event_loop().run_until_complete, result).result()
-        return result
+        if not inspect.iscoroutine(result):
+            return result
+        scores, failure = asyncio.run_coroutine_threadsafe(_outcome_of(result), _event_loop()).result()
+        if failure:
+            raise failure
+        return scores
 
-    def _fails_alone(self, reply: Reply, state: TrainerState) -> bool:
+    def _culprit(self, replies: Sequence[Reply], state: TrainerState) -> Reply | None:
+        """A reply on which it fails alone. Found by halving, since a call may be slow or cost money."""
+        is_confirmed = True
+        while len(replies) > 1:
+            first, second = replies[: len(replies) // 2], replies[len(replies) // 2 :]
+            replies = first if (is_confirmed := self._fails(first, state)) else second
+        return replies[0] if is_confirmed or self._fails(replies, state) else None
+
+    def _fails(self, replies: Sequence[Reply], state: TrainerState) -> bool:
         try:
-            self._call([reply], state)
-        except Exception:
+            self._call(replies, state)
+        except (Exception, SystemExit):
             return True
         return False
 
@@ -112,6 +136,7 @@ def load_function(spec: str) -> RewardFunction:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"--reward {spec}: there is no file {file}.")
+    remember(path)
     module = _import_file(path, path.stat().st_mtime_ns)
     if not callable(function := getattr(module, name, None)):
         defined = (key for key, each in vars(module).items() if inspect.isfunction(each))
@@ -121,24 +146,33 @@ def load_function(spec: str) -> RewardFunction:
 
 @cache
 def _import_file(path: Path, version: int) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"reward_file_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(_MODULE_PREFIX + path.stem, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"The reward file {path} does not load: {_describe(error)}") from error
     return module
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, since an async client stays bound to the loop that first used it."""
-    return asyncio.new_event_loop()
+    """One for the whole run, as an async client stays bound to its first. A notebook's thread has a loop already."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
-def _describe(error: Exception) -> str:
+async def _outcome_of(call: Awaitable[Any]) -> tuple[Any, SystemExit | None]:
+    try:
+        return await call, None
+    except SystemExit as error:  # It would end the loop, and leave its caller waiting.
+        return None, error
+
+
+def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
     return f"{type(error).__name__}: {str(error)[:300]}{where}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from classic.runtime.errors import UserError
+from classic.runtime.signals import interruptible
 from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
 from rlhf.rewards.base import Brevity, Finished, Reply, Reward, TrainerState
@@ -57,10 +58,24 @@ class RewardMix:
     def writes_the_date(self) -> bool:
         return any(reward.writes_the_date for reward, _ in self.parts.values())
 
+    @property
+    def description(self) -> str:
+        return " + ".join(f"{weight:g} × {reward.kind}" for reward, weight in self.parts.values())
+
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(reward.fingerprint for reward, _ in self.parts.values())
+
+    @property
+    def models(self) -> list[Any]:
+        """The parts that are `ModelReward`s. That class is not imported until one is needed."""
+        return [reward for reward, _ in self.parts.values() if reward.required]
+
     def score(self, replies: Sequence[Reply]) -> list[Score]:
         if not replies:
             return []
-        columns = [reward(replies, self.state) for reward, _ in self.parts.values()]
+        with interruptible("The reward"):
+            columns = [reward(replies, self.state) for reward, _ in self.parts.values()]
         scores = []
         for parts in zip(*columns, strict=True):
             paired = list(zip(self.parts.values(), parts, strict=True))
@@ -69,6 +84,25 @@ class RewardMix:
             total = sum(terms) if terms and not voided else None
             scores.append(Score(total, dict(zip(self.parts, parts, strict=True))))
         return scores
+
+    def with_worst_for_unread(self, scores: Sequence[Score]) -> list[Score]:
+        """For training: a reply that is too long for a reward model gets less from it than any that it could read.
+
+        Left without a total, such a reply would escape that model and every other penalty too.
+        """
+        floors = {
+            name: min((weight * part for score in scores if (part := score.parts[name]) is not None), default=0.0)
+            - abs(weight)
+            for name, (reward, weight) in self.parts.items()
+            if reward.required
+        }
+
+        def total(parts: dict[str, float | None]) -> float:
+            return sum(
+                floors.get(name, 0) if part is None else self.parts[name][1] * part for name, part in parts.items()
+            )
+
+        return [Score(total(each.parts), each.parts) if floors and each.total is None else each for each in scores]
 
     def measures(self, reply: Reply, score: Score) -> dict[str, float | None]:
         by_part = (reward.measures(reply, score.parts[name]) for name, (reward, _) in self.parts.items())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from classic.runtime.config import json_object
 from classic.runtime.errors import UserError
 from classic.runtime.terminal import say
 from rlhf.cluster import Cluster
@@ -14,9 +15,11 @@ from rlhf.config import ModelConfig
 from rlhf.data.columns import listing
 from rlhf.data.example import Example, assistant
 from rlhf.group import Continuation, Tokens
+from rlhf.lineage import Lineage
 from rlhf.model.batching import MicroBatcher
 from rlhf.model.chat import Codec, date_of_run
 from rlhf.model.coverage import Forms, say_unused
+from rlhf.model.fingerprint import fingerprint
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.memory import within_memory
 from rlhf.model.policy import Policy
@@ -51,11 +54,25 @@ class ModelReward(Reward):
         self.independent_labels = len(labels) == 1 or described.problem_type == "multi_label_classification"
         self.gives_probability = self.label is not None and described.problem_type != "regression"
         text_pair = reads_text_pairs(self.pretrained) if text_pair is None else text_pair
-        self.codec = Codec(self.pretrained.tokenizer(), text_pair, date=date_of_run(config), text_pair=text_pair)
+        arguments = json_object("template_kwargs", self.pretrained.training_record.get("template_kwargs", "{}"))
+        self.codec = Codec(self.pretrained.tokenizer(), text_pair, arguments, date_of_run(config), text_pair)
         self.writes_the_date = self.codec.writes_the_date
         self.forms = Forms(self.codec, SCORING, frozen=True)
         if text_pair:
             say(f"{self.name} is given the prompt and the reply as a pair of texts. To join them, write {shown}@text.")
+
+    @property
+    def kind(self) -> str:
+        return "a model" if self.label is None else f"a model's {self.name}"
+
+    @property
+    def fingerprint(self) -> str:
+        self.scorer  # noqa: B018  Loading it fetches its files.
+        return fingerprint(self.pretrained)
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        return Lineage.of(self.pretrained)
 
     def check(self, example: Example) -> None:
         self.forms.add(example if example.replies else replace(example, replies=([assistant("Hello")],)))

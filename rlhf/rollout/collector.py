@@ -10,9 +10,10 @@ from torch import Tensor
 
 from classic.runtime.seeding import seeded
 from classic.runtime.stopwatch import Stopwatch
+from classic.runtime.trainer import Rows
 from rlhf.cluster import Cluster
 from rlhf.data.example import Example, text_of
-from rlhf.group import Continuation
+from rlhf.group import Continuation, Tokens
 from rlhf.model.chat import Codec
 from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
@@ -22,6 +23,8 @@ from rlhf.rewards.base import Reply
 from rlhf.rewards.mix import RewardMix, Score
 from rlhf.rollout.engine import Engine, most_rows
 from rlhf.rollout.sampling import Completion, Request
+
+_LEAST_ROOM_TO_FINISH = 512
 
 
 @dataclass(frozen=True)
@@ -78,30 +81,46 @@ class Collector:
         # Dealt out longest first, so that each process gets about as many tokens.
         order = sorted(range(len(examples)), key=lambda index: -len(everyone[index].prompt))
         mine = sorted(order[self.cluster.rank :: self.cluster.size])
-        requests = [everyone[index] for index in mine]
-        groups = self._generate(requests, group_size, temperature)
-
+        groups = self._generate([everyone[index] for index in mine], group_size, temperature)
         members = [
-            (examples[index], everyone[index], completion)
+            (examples[index], everyone[index].prompt, completion)
             for index, group in zip(mine, groups, strict=True)
             for completion in group
         ]
-        replies = [
-            Reply(
-                example, [self.reader.message(request.prompt, each.tokens, each.finished)], each.tokens, each.finished
-            )
-            for example, request, each in members
-        ]
-        # A reward that draws random numbers draws the same ones after a resume.
-        with seeded(*seeds[0], self.cluster.rank), self.stopwatch("rewards"):
-            scores = self.rewards.score(replies)
-        samples = [
-            Sample(reply, Continuation(request.prompt, completion.tokens), completion.logprobs, score)
-            for (_, request, completion), reply, score in zip(members, replies, scores, strict=True)
-        ]
+        samples = self._scored(members, seeds[0])
         found = {index: samples[at * group_size : (at + 1) * group_size] for at, index in enumerate(mine)}
         by_index = ChainMap(*self.cluster.gather(found))
         return [by_index[index] for index in range(len(examples))]
+
+    def assess_again(self, examples: Sequence[Example], rows: Rows, finish_at: float | None = None) -> Rows:
+        """Score the replies of an earlier `assess` anew. Given a temperature, first go on with them, with more room."""
+        context, mine = self.network.context_length, slice(self.cluster.rank, None, self.cluster.size)
+        members = [
+            (example, self.codec.prompt(example, context), Completion([*row["completion_ids"]], [], row["finished"]))
+            for example, row in zip(examples[mine], rows[mine], strict=True)
+        ]
+        if finish_at is not None:
+            room = max(self.max_new_tokens, _LEAST_ROOM_TO_FINISH)
+            can_go_on = [
+                (prompt + each.tokens, each) for _, prompt, each in members if len(prompt + each.tokens) < context
+            ]
+            requests = [Request.within(context, tokens, room, tuple(tokens[-16:])) for tokens, _ in can_go_on]
+            for (_, start), (rest,) in zip(can_go_on, self._generate(requests, 1, finish_at), strict=True):
+                start.tokens, start.finished = start.tokens + rest.tokens, rest.finished
+        return self.assess(self.cluster.interleave(self._scored(members, (0,))))
+
+    def _scored(self, members: Sequence[tuple[Example, Tokens, Completion]], seed: tuple[int, ...]) -> list[Sample]:
+        replies = [
+            Reply(example, [self.reader.message(prompt, each.tokens, each.finished)], each.tokens, each.finished)
+            for example, prompt, each in members
+        ]
+        # A reward that draws random numbers draws the same ones after a resume.
+        with self.cluster.failing_together(), seeded(*seed, self.cluster.rank), self.stopwatch("rewards"):
+            scores = self.rewards.score(replies)
+        return [
+            Sample(reply, Continuation(prompt, completion.tokens), completion.logprobs, score)
+            for (_, prompt, completion), reply, score in zip(members, replies, scores, strict=True)
+        ]
 
     def _generate(self, requests: list[Request], group_size: int, temperature: float) -> list[list[Completion]]:
         stops = stop_tokens(self.network, self.codec.tokenizer)
@@ -125,12 +144,12 @@ class Collector:
         rows = [sample.as_row() | self.rewards.measures(sample.reply, sample.score) for sample in samples]
         if self.judge:
             mine = [sample.reply for sample in samples[self.cluster.rank :: self.cluster.size]]
-            with seeded(self.cluster.rank):
-                opinions = self.cluster.interleave(self.judge.score(mine))
-            for row, sample, score in zip(rows, samples, opinions, strict=True):
+            with self.cluster.failing_together(), seeded(self.cluster.rank):
+                opinions = self.judge.score(mine)
+            for row, sample, score in zip(rows, samples, self.cluster.interleave(opinions), strict=True):
                 judged = self.judge.measures(sample.reply, score)
                 row.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
-        return rows
+        return [row | {"completion_ids": sample.reply.tokens} for row, sample in zip(rows, samples, strict=True)]
 
     def _request(self, example: Example, seed: tuple[int, ...]) -> Request:
         prompt = self.codec.prompt(example, self.network.context_length)

@@ -59,7 +59,7 @@ def test_the_run_folder():
     summary, config = (json.loads(Path(f"run/{name}.json").read_text()) for name in ("summary", "config"))
     assert summary["world_size"] == 1
     assert {"accuracy", "strict_accuracy", "finished", "reward"} <= summary["before"].keys() & summary["after"].keys()
-    assert (config["format_version"], config["setup"]["kl_coef"]) == (1, 0.04)
+    assert (config["format_version"], config["setup"]["kl_coef"]) == (2, 0.04)
     assert "torch" in config["versions"]
     held_out = {row["prompt"] for row in read_lines("run/evaluation/after.jsonl")}
     assert len(held_out) == 3

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import rlhf
 from rlhf.config import TrainConfig
 from rlhf.data import files
-from rlhf.data.intake import load_tables
 from rlhf.data.order import shuffled_rows
+from rlhf.data.splits import load_tables
 from tests.helpers import read_lines, write_lines
 
 SHAPES = Path(__file__).parent / "shapes"

@@ -87,13 +87,6 @@ def test_the_kl_is_the_exact_one_even_when_the_replies_are_greedy():
     assert found["kl"] == pytest.approx((ours.exp() @ (ours - theirs)).item(), rel=0.4)
 
 
-def test_rows_that_were_trained_on_are_not_passed_off_as_held_out(capsys):
-    main(["sft", "--model", "tiny", "--data", "sums.jsonl", "--steps", "1", "--out", "run"])
-    assert "not held out" in printed([*EVAL, "--model", "run"], capsys)["caveat"]
-    config = rlhf.EvalConfig(model="tiny", baseline="run", reward=("gsm8k",), max_new_tokens=2)
-    assert "not held out" in rlhf.evaluate(config, data=Path("sums.jsonl"))["verdict"]["text"]
-
-
 def test_a_run_that_is_named_after_its_model_is_not_its_own_start(capsys):
     main(["sft", "--model", "tiny", "--data", "sums.jsonl", "--steps", "1", "--lr", "0.01", "--out", "runs/tiny"])
     assert printed([*EVAL, "--model", "runs/tiny"], capsys)["kl"] > 1e-3

@@ -19,6 +19,7 @@ from rlhf.algorithms.dpo import DPO
 from rlhf.algorithms.reward import RewardModel
 from rlhf.algorithms.sft import SFT
 from rlhf.data.example import Example
+from rlhf.data.table import Table
 from rlhf.model import scorer
 from rlhf.model.chat import Codec
 from rlhf.model.loading import Pretrained
@@ -245,7 +246,7 @@ def test_the_reports_figures_on_a_worked_example():
     long, short = [assistant("long reply")], [assistant("no")]
     examples = [Example("", [user(f"Q{n}")], (long, short) if n else (short, long)) for n in range(4)]
     gap = np.log(3)  # a confidence of 75%
-    figures = agreement(examples, np.array([-gap, gap, gap, gap]), np.zeros(4))
+    figures = agreement(Table.of(examples), np.array([-gap, gap, gap, gap]), np.zeros(4))
     assert figures == pytest.approx(
         {
             "accuracy": 0.75,
@@ -318,7 +319,8 @@ def test_a_checkpoint_that_was_read_after_the_turn_still_is(monkeypatch):
     with monkeypatch.context() as as_released:
         as_released.setattr(scorer, "for_new_reward_model", lambda codec: codec)
         as_released.delattr(RewardModel, "state_dict")
-        train(1)
+        checkpoint = train(1).path / "checkpoints/step-000000001.pt"
+    torch.save(torch.load(checkpoint) | {"setup": {}}, checkpoint)  # It had no fingerprint of the template.
     assert last_token_read(train(2)) == last_token_read(train(3)) == "\n"
 
 

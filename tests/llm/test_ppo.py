@@ -33,7 +33,7 @@ def digits(completions):
 
 
 def ppo_trainer(given=None, **settings):
-    return trainer_of(PPO, rlhf.PPOConfig(**SMALL | settings), given or objects())
+    return trainer_of(PPO, rlhf.PPOConfig(**SMALL | {"unfinished_penalty": 1} | settings), given or objects())
 
 
 def run_ppo(given=None, **settings):

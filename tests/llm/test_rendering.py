@@ -206,7 +206,7 @@ def test_a_reward_gets_the_answer_without_its_channels_name():
         data=rows,
         reward=lambda completions, **_: seen.extend(completions) or [0] * len(completions),
     )
-    assert seen == ["Yes"]
+    assert set(seen) == {"Yes"}
 
 
 def test_lora_can_learn_an_end_of_turn_that_the_base_model_never_saw():

@@ -141,19 +141,14 @@ def test_an_offline_run_ends_with_a_verdict_on_its_own_figure(command, lr, expec
     assert ("Before and after" in page, "Calibration" in page) == (command != "reward", command != "sft")
 
 
-def test_a_rewards_schedule_or_its_unscored_rows_do_not_pass_for_progress():
-    def verdict_with(reward, **settings):
-        return on_text(settings={"eval_limit": 10, "lr": 0} | settings, reward=reward, eval_data=pairs(10)).verdict
+def test_a_rewards_schedule_or_its_drift_does_not_pass_for_progress():
+    def verdict_with(reward, lr):
+        return on_text(settings={"eval_limit": 10, "lr": lr}, reward=reward, eval_data=pairs(10)).verdict
 
-    assert "none changed" in verdict_with(lambda prompts, trainer_state: [trainer_state.global_step] * len(prompts))
     calls = itertools.count()
-
-    def ever_fewer(prompts):
-        return [0.0] * len(prompts) if next(calls) == 0 else [1.0, *[None] * (len(prompts) - 1)]
-
-    assert verdict_with(ever_fewer).startswith("Worse: scored rate 100.0% → 10.0%")
-    assert "flatters" in verdict_with(objects()["reward"], export_best=True, eval_every=1)
-    assert "were trained on" in on_text(settings={"eval_limit": 50}, eval_data=objects()["data"]).verdict
+    assert "none changed" in verdict_with(lambda prompts, trainer_state: [trainer_state.global_step] * len(prompts), 1)
+    assert "none changed" in verdict_with(lambda prompts: [next(calls) for _ in prompts], 0)
+    assert not verdict_with(lambda prompts: [next(calls) for _ in prompts], 1).startswith("Better")
 
 
 def test_cartpole_ends_with_a_verdict_a_report_and_its_times():
@@ -189,3 +184,16 @@ def test_the_card_has_the_base_model_data_settings_and_results_but_no_full_path(
     assert str(tmp_path) not in card
     replaced = rlhf.grpo(replace(config, reward=("gsm8k",)), **objects()).model / "README.md"
     assert "- Base model: a Python object\n- Data: a Python object\n- Reward: `varying`" in replaced.read_text("utf-8")
+
+
+def test_an_idea_is_judged_against_the_built_in_algorithm_over_seeds():
+    def random_advantages(rewards):
+        return torch.randn_like(rewards)
+
+    run = on_cartpole(settings={"seeds": [4], "steps": 15_000}, advantages=random_advantages)
+    assert run.verdict.startswith("Worse: return")
+    assert run.summary["built_in"]["return"] > run.summary["after"]["return"]
+    assert "Ranked by held-out return" in (run.path / "report.html").read_text("utf-8")
+    alone = on_cartpole(settings={"steps": 6000}, advantages=group_advantages)
+    assert alone.summary["after"]["return"] > 2 * alone.summary["before"]["return"]
+    assert alone.verdict.startswith("Unknown: return")

@@ -19,6 +19,7 @@ from classic.runtime.loop import train
 from classic.runtime.progress import progress_display
 from classic.runtime.terminal import say
 from classic.runtime.trainer import Outcome, Trainer
+from classic.runtime.verdict import no_verdict
 from tests.helpers import read_lines
 
 
@@ -38,8 +39,11 @@ class Counting(Trainer):
     def evaluate(self):
         return Outcome({"total": self.total})
 
-    def compare(self, before, after):
-        return []
+    def merit(self, evaluation):
+        return evaluation.figures["total"]
+
+    def verdict(self, before, after):
+        return no_verdict("it only counts")
 
     def state_dict(self):
         return {"total": self.total}
@@ -102,8 +106,8 @@ def test_a_users_own_files_in_the_folder_are_safe():
 
 def test_a_run_from_a_later_release_is_refused():
     run()
-    Path("run/config.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    Path("run/config.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         run(resume=True)
 
 
@@ -112,8 +116,8 @@ def test_logs_are_strict_json():
 
 
 def test_text_cannot_drive_the_terminal(capsys):
-    say("a\x1b[2Jb")
-    assert capsys.readouterr().err == "a\\x1b[2Jb\n"
+    say("a\x1b[2Jb\u202e")
+    assert capsys.readouterr().err == "a\\x1b[2Jb\\u202e\n"
 
 
 def test_the_fast_linear_equals_torchs_to_the_second_derivative():

@@ -9,6 +9,7 @@ import pytest
 from classic.cli import main
 from classic.runtime.report.curves import curves
 from classic.runtime.report.findings import findings
+from classic.runtime.report.ranking import rankings
 from classic.runtime.report.runs import find_runs
 from classic.runtime.verdict import compare, verdict
 from tests.helpers import refusal, write_lines
@@ -57,8 +58,43 @@ def test_the_page_leads_with_the_verdict_and_text_stays_text():
     assert page.attributes.isdisjoint({"src", "href", "onerror"})
     assert page.text.count("<script>alert(1)</script>") >= 10
     assert "\x1b" not in page.text
-    order = ["Better: reward 0 → 1", "Curves", "Reward against KL", "Calibration", "worst mistakes", "Before and after"]
+    order = ["Better: reward 0 → 1", "Curves", "Calibration", "worst mistakes", "Before and after", "Reward against KL"]
     assert sorted(order, key=page.text.index) == order
+
+
+def test_held_out_points_have_their_intervals():
+    write_run("run")
+    ends = {
+        moment: {"reward": at, "reward_low": at - 1, "reward_high": at + 2}
+        for at, moment in enumerate(("before", "after"))
+    }
+    Path("run/summary.json").write_text(json.dumps(summary_of() | ends))
+    (chart, *_) = curves(find_runs([Path("run")]))
+    assert [list(each) for each in chart.series[1].band] == [[-1, 0], [2, 3]]
+    main(["report", "run"])
+    assert Path("run/report.html").read_text("utf-8").count('class="interval"') == 2
+
+
+def test_runs_on_one_test_are_ranked_over_their_seeds():
+    results = {"low": [1, 2, 3, 4], "high": [5, 6, 7, 8], "close": [4, 5, 7, 9], "lone": [0], "elsewhere": [99]}
+    for lr, (name, rewards) in enumerate(results.items()):
+        for seed, reward in enumerate(rewards):
+            setup = {"held_out_prompts": name if name == "elsewhere" else "the same"}
+            write_run(f"all/{name}-{seed}", lr=lr, seed=seed, setup=setup)
+            summary = summary_of(reward=[1] * 20) | {"after": {"reward": reward}}
+            Path(f"all/{name}-{seed}/summary.json").write_text(json.dumps(summary))
+    (ranking,) = rankings(find_runs([Path("all")]))
+    assert [(place.name, place.mean, place.standing) for place in ranking.places] == [
+        ("high (4 seeds)", 6.5, ""),
+        ("close (4 seeds)", 6.25, "not distinguishable from the first"),
+        ("low (4 seeds)", 2.5, "worse than the first"),
+        ("lone-0", 0, "it takes 4 seeds of each to tell it from the first"),
+    ]
+    main(["report", "all"])
+    text = Page("all/report.html").text
+    assert (
+        text.index("Ranked by held-out reward") < text.index("Each run against its own start") < text.index("Better:")
+    )
 
 
 @pytest.mark.parametrize("rewards", [(), (1,), (None, None), (5, 5, 5), (1e-300, 1e300), range(5000)])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from classic.runtime.statistics import expected_best, mean_interval
+from classic.runtime.statistics import difference_p_value, expected_best, mean_interval
 from classic.runtime.verdict import compare, verdict
 
 TRIALS = int(os.environ.get("TRIALS", "1000"))
@@ -84,6 +84,13 @@ def test_a_figure_that_disagrees_is_in_the_line():
     found = verdict([*compare("judge", [1] * 9, [0] * 9, "prompts"), *compare("reward", [0] * 9, [2] * 9, "prompts")])
     assert found["outcome"] == "worse"
     assert "But better by reward 0 → 2" in found["text"]
+
+
+def test_over_seeds_it_is_mann_and_whitneys_test():
+    assert difference_p_value([5, 6, 7, 8], [1, 2, 3, 4]) == pytest.approx(2 / 70)
+    assert difference_p_value([4, 6, 7, 800], [1, 2, 3, 5]) == pytest.approx(4 / 70)
+    assert difference_p_value([500] * 5, [500] * 5) == 1
+    assert difference_p_value(range(10, 30), range(20)) < 0.01
 
 
 def test_none_right_of_twenty_is_not_a_certain_zero():

@@ -146,7 +146,8 @@ def test_when_one_process_raises_the_other_exits_with_an_error():
         "import os\ndef reward(completions): return [1 / (1 - int(os.environ['RANK']))] * len(completions)"
     )
     first, second = ranks(command, [*RLHF["grpo"], "--reward", "flaky.py:reward", "--out", "run"])
-    assert (first.wait(), second.wait()) == (1, 2)
+    assert (first.wait(), second.wait()) == (2, 2)
+    assert "ZeroDivisionError" in first.output
     assert "ZeroDivisionError" in second.output
 
 

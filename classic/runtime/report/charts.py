@@ -17,6 +17,7 @@ class Series:
     y: np.ndarray
     style: Literal["line", "marked", "dots", "guide"] = "line"
     band: tuple[np.ndarray, np.ndarray] | None = None
+    """The lowest and the highest value at each x. Marked points have it as error bars."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Chart:
     x_label: str
     series: list[Series]
     note: str = ""
+    is_main: bool = False
 
     @cached_property
     def x(self) -> Axis:
@@ -60,10 +62,14 @@ class Chart:
 
     @cached_property
     def y(self) -> Axis:
-        return Axis.around([values for each in self.series for values in each.band or [each.y]], 172, 6)
+        return Axis.around([values for each in self.series for values in (*(each.band or ()), each.y)], 172, 6)
 
     def points(self, series: Series) -> list[tuple[float, float]]:
         return list(zip(self.x.place(series.x), self.y.place(series.y), strict=True))
+
+    def bars(self, series: Series) -> list[tuple[float, float, float]]:
+        assert series.band
+        return list(zip(self.x.place(series.x), *map(self.y.place, series.band), strict=True))
 
     def outline(self, series: Series) -> list[tuple[float, float]]:
         """Along the band's lower edge, and back along its upper one."""

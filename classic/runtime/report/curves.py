@@ -16,7 +16,7 @@ _TITLES = {
     "return": "Return",
     "accuracy": "Accuracy",
     "kl": "KL",
-    "length": "Tokens a reply",
+    "length": "Tokens per reply",
     "finished": "Share of replies that finish",
     "entropy": "Entropy",
     "groups_with_signal": "Share of groups whose rewards differ",
@@ -35,12 +35,15 @@ def curves(families: Sequence[Family]) -> list[Chart]:
     logged = {name: None for family in families for run in family.runs for line in run.metrics for name in line}
     others = [name for name in logged if name not in _NOT_DRAWN and not name.startswith("eval_")]
     charts = []
+    main = {"reward", "judge", "return", "accuracy", "kl" if "kl" in logged else "loss"} - (
+        {"loss"} if "return" in logged else set()
+    )
     for name in dict.fromkeys([*_TITLES, *others]):
         note = _POLICY_LOSS if name == "loss" and logged.keys() & {"reward", "return"} else ""
-        charts.append(Chart(_TITLES.get(name, name), "step", list(_against_step(families, name)), note))
+        charts.append(Chart(_TITLES.get(name, name), "step", list(_against_step(families, name)), note, name in main))
         if name == "kl":
             note = "What the reward cost in distance from the starting model. Up and to the left is better."
-            charts.append(Chart("Reward against KL", "KL a token", list(_reward_against_kl(families)), note))
+            charts.append(Chart("Reward against KL", "KL per token", list(_reward_against_kl(families)), note))
     return [chart for chart in charts if chart.series]
 
 
@@ -51,6 +54,9 @@ def _against_step(families: Sequence[Family], name: str) -> Iterator[Series]:
             yield replace(training, name="training" if alone else family.name, colour=colour)
         if held_out := _across_seeds([_held_out(run, name) for run in family.runs]):
             label = "held out" if alone else f"{family.name}, held out"
+            ends = [_held_out(family.runs[0], f"{name}_{end}") for end in ("low", "high")]
+            if len(family.runs) == 1 and all(np.array_equal(each[0], held_out.x) for each in ends):
+                held_out = replace(held_out, band=(ends[0][1], ends[1][1]))
             yield replace(held_out, name=label, colour=colour + alone, style="marked")
 
 
@@ -69,7 +75,7 @@ def _training(run: StoredRun, name: str) -> np.ndarray:
 def _held_out(run: StoredRun, name: str) -> np.ndarray:
     before, after = run.known.get("before", {}), run.summary.get("after", {})
     values = {0: before.get(name)} | {line["step"]: line.get(f"eval_{name}") for line in run.metrics}
-    if values.get(step := after.get("policy_step", run.step)) is None:
+    if values.get(step := after.get("policy_step", run.summary.get("steps", run.step))) is None:
         values[step] = after.get(name)
     return _thinned(sorted(values.items()))
 

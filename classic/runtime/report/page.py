@@ -10,6 +10,7 @@ from classic.runtime.report import SIGNATURE
 from classic.runtime.report.curves import curves
 from classic.runtime.report.examples import Examples
 from classic.runtime.report.findings import findings
+from classic.runtime.report.ranking import rankings
 from classic.runtime.report.runs import Family
 from classic.runtime.terminal import number, printable
 
@@ -25,6 +26,7 @@ def render(families: Sequence[Family]) -> str:
         families=families,
         runs=runs,
         charts=curves(families),
+        rankings=rankings(families),
         settings=differing if len(runs) > 1 else list(names),
         findings=findings,
         examples_of=Examples.of,

@@ -52,7 +52,11 @@ class StoredRun:
         reason = (
             "the run recorded no verdict" if self.summary else f"the run has not finished, and is at step {self.step:,}"
         )
-        return self.summary.get("verdict") or no_verdict(reason)
+        verdict = self.summary.get("verdict") or no_verdict(reason)
+        if (judged := self.summary.get("steps", self.step)) < self.step:
+            since = f"That was at step {judged:,}. The run has gone on to step {self.step:,}, and has not finished."
+            return verdict | {"text": f"{verdict['text']} {since}"}
+        return verdict
 
     def lines(self, log: str) -> Iterator[dict[str, Any]]:
         try:
@@ -71,12 +75,16 @@ class Family:
     name: str
     runs: list[StoredRun]
 
-    @property
-    def verdict(self) -> dict[str, Any] | None:
+    @cached_property
+    def summary(self) -> dict[str, Any]:
         """That of the run with --seeds that made them, if it was one."""
         whole = StoredRun(self.runs[0].path.parent, self.name)
         is_whole = _is_run(whole.path) and len(whole.summary.get("seeds", ())) == len(self.runs)
-        return whole.summary.get("verdict") if is_whole else None
+        return whole.summary if is_whole and self.runs[0].path.name.startswith("seed-") else {}
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        return self.summary.get("verdict")
 
 
 def find_runs(folders: Sequence[Path]) -> list[Family]:
