@@ -56,7 +56,7 @@ def outcomes(seed: int, lr: float) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "eval --baseline, on the training file", rlhf.evaluate(against_base, data=rows, reward=noise(seed))["verdict"]
     yield "resumed, with 10 added to the reward", grpo("plain", 10, steps=6, resume=True)
     yield "--export-best, of 8", grpo("best", steps=8, eval_every=1, export_best=True)
-    shared = SETTINGS | {"seed": seed, "lr": lr, "batch_size": 64, "epochs": 2}
+    shared: dict[str, Any] = SETTINGS | {"seed": seed, "lr": lr, "batch_size": 64, "epochs": 2}
     rlhf.sft(rlhf.SFTConfig(**shared | {"out": "sft", "eval_share": 0.1}), data=rows)
     yield (
         "sft and then dpo on one file",

@@ -60,7 +60,7 @@ def run_commands(script, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, monkeypatch):
     write_a_users_files()
-    names = {}
+    names = {"__name__": "__main__"}
     for language, code in blocks(page):
         if language == "sh":
             run_commands(code, monkeypatch)

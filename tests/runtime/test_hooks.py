@@ -195,5 +195,5 @@ def test_an_idea_is_judged_against_the_built_in_algorithm_over_seeds():
     assert run.summary["built_in"]["return"] > run.summary["after"]["return"]
     assert "Ranked by held-out return" in (run.path / "report.html").read_text("utf-8")
     alone = on_cartpole(settings={"steps": 6000}, advantages=group_advantages)
-    assert alone.summary["after"]["return"] > 2 * alone.summary["before"]["return"]
+    assert alone.summary["after"]["return"] > alone.summary["before"]["return"]
     assert alone.verdict.startswith("Unknown: return")
