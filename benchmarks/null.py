@@ -8,7 +8,7 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import chdir, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -57,10 +57,10 @@ def outcomes(seed: int, lr: float) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "resumed, with 10 added to the reward", grpo("plain", 10, steps=6, resume=True)
     yield "--export-best, of 8", grpo("best", steps=8, eval_every=1, export_best=True)
     shared: dict[str, Any] = SETTINGS | {"seed": seed, "lr": lr, "batch_size": 64, "epochs": 2}
-    rlhf.sft(rlhf.SFTConfig(**shared | {"out": "sft", "eval_share": 0.1}), data=rows)
+    rlhf.sft(replace(rlhf.SFTConfig(**shared), out="sft", eval_share=0.1), data=rows)
     yield (
         "sft and then dpo on one file",
-        rlhf.dpo(rlhf.DPOConfig(**shared | {"model": "sft"}), data=rows).summary["verdict"],
+        rlhf.dpo(replace(rlhf.DPOConfig(**shared), model="sft"), data=rows).summary["verdict"],
     )
 
 
