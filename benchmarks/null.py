@@ -48,7 +48,7 @@ def outcomes(seed: int, lr: float) -> Iterator[tuple[str, dict[str, Any]]]:
     ]
 
     def grpo(out: str, offset: float = 0, **settings: Any) -> dict[str, Any]:
-        config = rlhf.GRPOConfig(**ONLINE | {"out": out, "seed": seed, "lr": lr, "steps": 4} | settings)
+        config = replace(rlhf.GRPOConfig(**ONLINE, out=out, seed=seed, lr=lr, steps=4), **settings)
         return dict(rlhf.grpo(config, data=rows, reward=noise(seed, offset)).summary["verdict"])
 
     yield "plain", grpo("plain")
