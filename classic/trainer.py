@@ -51,6 +51,7 @@ class ClassicTrainer(Trainer):
         )
         self.config, self.last_step = config, config.steps
         self.setup = {"observations": str(task.observations.size), "actions": str(task.actions.space)}
+        self.setup["environment"] = task.name
         self.setup |= self.algorithm.overrides.checked(config.algorithm, self.algorithm.overridable)
         self.best: dict[str, Any] = {"return": -math.inf}
         self.first_returns: list[float] = []  # up to two that differ

@@ -61,6 +61,8 @@ class _Contestant:
     name: str
     pretrained: Pretrained
     codec: Codec
+    suffix: str
+    """The one that it was trained with, unless the prompts have one already."""
 
 
 class Evaluation:
@@ -71,11 +73,11 @@ class Evaluation:
         model = Pretrained(inputs.get("model", config.model), config.trust_remote_code)
         source = inputs.get("baseline", config.baseline)
         baseline = None if source == "" else Pretrained(source, config.trust_remote_code)
-        # Both get the same prompts. A baseline with no format of its own is taken for the model's starting point.
+        # A model with no format of its own is taken for the other one's starting point.
         leader = model if model.training_record else baseline or model
         self.config = with_format_of(leader, config, "prompt_suffix")
-        self.cluster, self.inputs = cluster, inputs
-        table = read_test_prompts(self.config, inputs.get("data"))
+        self.cluster, self.inputs, self.has_suffix = cluster, inputs, bool(config.prompt_suffix)
+        table = read_test_prompts(config, inputs.get("data"))
         self.rewards, self.judge = reward_and_judge(config, inputs)
         mixes = [mix for mix in (self.rewards, self.judge) if mix]
 
@@ -93,7 +95,8 @@ class Evaluation:
 
         self.model = self._contestant("model", model, self.config)
         has_its_own = baseline and baseline.training_record and baseline is not leader
-        self.baseline = baseline and self._contestant("baseline", baseline, config if has_its_own else self.config)
+        theirs = with_format_of(baseline, config, "prompt_suffix") if baseline and has_its_own else self.config
+        self.baseline = baseline and self._contestant("baseline", baseline, theirs)
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -105,7 +108,7 @@ class Evaluation:
             rows, samples = self._answer(self.model, collector, file)
             start = self.model.pretrained.start
             if not self.config.sampling_temperature and (self.baseline or start):  # greedy replies say nothing of a KL
-                samples = self._collect(collector, range(min(KL_PROMPTS, len(self.table))), 1.0)
+                samples = self._collect(self.model, collector, range(min(KL_PROMPTS, len(self.table))), 1.0)
             own = self._by_micro_batch(collector, samples) if self.baseline or start else []
             del collector  # one model is in memory at a time
 
@@ -120,7 +123,7 @@ class Evaluation:
                 collector = self._collector(self.baseline)
                 result["kl"] = self._kl(own, collector)
                 theirs, _ = self._answer(self.baseline, collector, file)
-                outcome = self._verdict(theirs, rows, collector)
+                outcome = self._verdict(theirs, rows, collector, self.baseline.suffix)
                 result |= {"baseline": self._figures(theirs), "verdict": outcome}
                 say(f"Verdict against the baseline. {outcome['text']}")
         return result
@@ -130,9 +133,9 @@ class Evaluation:
         """Each completion's prompt, as a number."""
         return self.table.prompt_keys.repeat(self.config.group_size)
 
-    def _verdict(self, theirs: Rows, ours: Rows, baseline: Collector) -> dict[str, Any]:
+    def _verdict(self, theirs: Rows, ours: Rows, baseline: Collector, suffix: str) -> dict[str, Any]:
         def finish(cut_off: list[int]) -> Rows:
-            examples = [self.table[row // self.config.group_size] for row in cut_off]
+            examples = [self.table[row // self.config.group_size].with_suffix(suffix) for row in cut_off]
             return baseline.assess_again(examples, [theirs[row] for row in cut_off], self.config.sampling_temperature)
 
         fair = with_room_to_finish(theirs, ours, finish)
@@ -149,14 +152,15 @@ class Evaluation:
         if name != "start":  # The start is loaded last, and only reads the replies.
             self.table = renderable
         check_prompts_fit(renderable, codec, context_length(pretrained.config))
-        return _Contestant(name, pretrained, codec)
+        return _Contestant(name, pretrained, codec, "" if self.has_suffix else config.prompt_suffix)
 
     def _collector(self, contestant: _Contestant) -> Collector:
         network = load_writer(contestant.pretrained, contestant.codec, self.cluster)
         return Collector(network, contestant.codec, self.rewards, self.judge, self.cluster, self.config.max_new_tokens)
 
-    def _collect(self, collector: Collector, rows: range, temperature: float) -> list[Sample]:
-        examples, seeds = [self.table[row] for row in rows], [(row, self.config.seed) for row in rows]
+    def _collect(self, contestant: _Contestant, collector: Collector, rows: range, temperature: float) -> list[Sample]:
+        examples = [self.table[row].with_suffix(contestant.suffix) for row in rows]
+        seeds = [(row, self.config.seed) for row in rows]
         groups = collector.collect(examples, seeds, self.config.group_size, temperature)
         return [sample for group in groups for sample in group]
 
@@ -169,7 +173,7 @@ class Evaluation:
         with progress_display(0, count, visible=self.cluster.is_main, unit="row") as show:
             for start in range(0, count, size):
                 samples = self._collect(
-                    collector, batch := range(start, min(start + size, count)), config.sampling_temperature
+                    contestant, collector, batch := range(start, min(start + size, count)), config.sampling_temperature
                 )
                 kept += samples[:: config.group_size][: KL_PROMPTS - len(kept)]
                 for row in collector.assess(samples):

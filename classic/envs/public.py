@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,9 +21,14 @@ def public_arguments(arguments: Mapping[str, Any], *makers: Any) -> dict[str, An
     modules = [sys.modules.get(getattr(maker, "__module__", "")) for maker in makers]
     is_published = all(module and module.__name__.partition(".")[0] in _PUBLISHED for module in modules)
     source = ""
-    for module in modules if arguments and not is_published else ():
+    for maker, module in zip(makers, modules, strict=True) if arguments and not is_published else ():
+        # The script that is running may be the very one that spells out a secret, to pass it in.
+        is_running = any(
+            frame.f_globals.get("__name__") == getattr(module, "__name__", "")
+            for frame, _ in traceback.walk_stack(None)
+        )
         with suppress(OSError, TypeError):
-            source += inspect.getsource(module)  # type: ignore[arg-type]
+            source += inspect.getsource(maker if is_running else module)  # type: ignore[arg-type]
 
     def public(name: str, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,13 @@ def replacing(path: Path, *, contested: bool = False) -> Iterator[Path]:
         yield scratch
         sync(scratch)
         scratch.replace(path)
+
+
+def checksum(path: Path, so_far: int = 0) -> int:
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            so_far = zlib.crc32(chunk, so_far)
+    return so_far
 
 
 def sync_all(folder: Path) -> None:

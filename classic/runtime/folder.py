@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from classic.runtime.card import model_card
 from classic.runtime.config import FORMAT_VERSION, ReportConfig, RunConfig, read_record
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.export import MANIFEST, adopt_card, write_export
+from classic.runtime.export import MANIFEST, adopt, write_export
 from classic.runtime.files import read_lines, remove, replacing, sync, to_json, write_json, writing
 from classic.runtime.report import write_report
 from classic.runtime.resuming import check_same_settings, recorded_settings
@@ -55,10 +55,11 @@ class RunFolder:
 
         An earlier summary stays, with the model that it describes, until there are new ones.
         """
-        if (self.path / "summary.json").exists() and (self.path / "model").is_dir():
-            record, summary = (read_record(self.path / name) for name in ("config.json", "summary.json"))
-            if record.get("format_version") == 1 and "verdict" in summary:
-                adopt_card(self.path, model_card(record, summary))
+        if (self.path / "model").is_dir() and not (self.path / MANIFEST).exists():
+            summary = read_record(self.path / "summary.json") if (self.path / "summary.json").exists() else {}
+            adopt(
+                self.path, model_card(read_record(self.path / "config.json"), summary) if "verdict" in summary else ""
+            )
         with writing(self.path):
             for log, size in self.log_sizes().items():
                 os.truncate(self.path / log, min(size, log_sizes.get(log, 0)))

@@ -301,6 +301,7 @@ class _Loop:
             "best_step": history.best_step,
             "warnings": list(history.warnings.values()),
             "data": self.notes,
+            "fingerprints": history.mendable,
         }
         trainer.prepare_export()
         if self.folder:

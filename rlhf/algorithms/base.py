@@ -86,6 +86,8 @@ class ModelTrainer(Trainer):
         # Every other prompt picks the best checkpoint, which leaves the rest to judge it. Version 1 picked on all.
         self.picks = (np.unique(data.held_out.prompt_keys, return_inverse=True)[1] % 2 == 0) | is_version_1
         self.judges = self.is_untouched & ~(self.picks & config.export_best)
+        if config.export_best:  # To the export, being picked on a prompt is being trained on it.
+            self.lineage = Lineage.joined([self.lineage, Lineage.of_rows(data.held_out.select(self.picks))])
         networks = [each for each in (network, *others) if isinstance(each, Network)]
         if config.activation_checkpointing:
             for each in networks:

@@ -128,11 +128,7 @@ class OnlineTrainer(ModelTrainer):
             **self.update(groups),
         }
         if self.rewards.models:
-            unread = (
-                any(part is None for name, part in sample.score.parts.items() if self.rewards.parts[name][0].required)
-                for sample in samples
-            )
-            figures["too_long_to_score"] = mean(unread)
+            figures["too_long_to_score"] = mean(self.rewards.is_unread(sample.score) for sample in samples)
         logged = self.cluster.gather(self.rewards.logged())
         for name in {name: None for share in logged for name in share}:
             is_taken = name in (*figures, "step", "seconds") or name.startswith("eval_")

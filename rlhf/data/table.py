@@ -14,7 +14,7 @@ import numpy as np
 
 from classic.runtime.files import writing
 from rlhf.data.example import Example
-from rlhf.data.identity import identities, prefix_keys
+from rlhf.data.identity import message_hashes, row_keys
 
 
 def _stable_text(cell: object) -> object:
@@ -40,19 +40,18 @@ class Table:
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Table":
         offsets, digest = array("q", [0]), hashlib.blake2b(digest_size=8)
-        prefixes, prefix_ends = array("Q"), array("q")
+        hashes, hash_ends = array("Q"), array("q")
         place = f"the data's table in {tempfile.gettempdir()} (TMPDIR names another place)"
         with writing(place), tempfile.TemporaryFile() as file:
             for example in examples:
                 offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
-                prefixes.extend(prefix_keys(example))
-                prefix_ends.append(len(prefixes))
+                hashes.extend(message_hashes(example))
+                hash_ends.append(len(hashes))
                 content = example.prompt, example.replies, example.columns, example.template_kwargs
                 digest.update(_to_json(content).encode())
             file.flush()
-            storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if prefixes else b""
-        ends, hashes, last = np.asarray(offsets), np.asarray(prefixes), np.asarray(prefix_ends)
-        keys = np.stack([identities(hashes, last), hashes[last - 1]], 1)
+            storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if hashes else b""
+        ends, keys = np.asarray(offsets), row_keys(np.asarray(hashes), np.asarray(hash_ends))
         return cls(storage, np.stack([ends[:-1], ends[1:]], 1), keys, digest.hexdigest())
 
     @property

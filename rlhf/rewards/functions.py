@@ -43,6 +43,10 @@ class FunctionReward(Reward):
         self.columns: dict[str, None] = {}  # every column seen, since rows may differ in which they have
 
     @property
+    def kind(self) -> str:
+        return "a function"
+
+    @property
     def fingerprint(self) -> str:
         """Of its whole file if that was named, and otherwise of the function alone, which may sit in a recipe."""
         function = getattr(self.function, "func", self.function)

@@ -85,6 +85,10 @@ class RewardMix:
             scores.append(Score(total, dict(zip(self.parts, parts, strict=True))))
         return scores
 
+    def is_unread(self, score: Score) -> bool:
+        """Whether the reply was too long for a reward model."""
+        return any(reward.required and score.parts[name] is None for name, (reward, _) in self.parts.items())
+
     def with_worst_for_unread(self, scores: Sequence[Score]) -> list[Score]:
         """For training: a reply that is too long for a reward model gets less from it than any that it could read.
 

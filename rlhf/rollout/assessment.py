@@ -38,7 +38,7 @@ def with_room_to_finish(before: Rows, after: Rows, finish: Callable[[list[int]],
 
     Where both were cut off and the score is graded, both had the same room, and the limit is part of the task.
     """
-    is_right_or_wrong = {name: {*column(before, name), *column(after, name)} <= {0, 1, None} for name in DECIDING}
+    is_right_or_wrong = {name: len({*column(before, name), *column(after, name)} - {None}) <= 2 for name in DECIDING}
 
     def may_have_lost_by_the_limit(old: Any, new: Any) -> bool:
         lost = [name for name in DECIDING if None not in (old.get(name), new.get(name)) and old[name] < new[name]]
@@ -69,7 +69,7 @@ def _fair_scores(before: Rows, after: Rows, name: str) -> tuple[list[float | Non
     old, new = column(before, name), column(after, name)
     worst = min((score for score in old + new if score is not None), default=None)
     for index, (row, was, now) in enumerate(zip(before, old, new, strict=True)):
-        if was is not None and now is None:  # Or a model could gain by leaving only its easy rows to be scored.
+        if was is not None and now is None and after[index].get("too_long_to_score"):  # Length must never pay.
             new[index] = worst
         elif was is not None and now is not None and (finished := row.get(_WITH_ROOM, {}).get(name)) is not None:
             old[index] = max(was, min(finished, now))  # More room can take a gain away, but never makes one.

@@ -106,7 +106,8 @@ class Collector:
             ]
             requests = [Request.within(context, tokens, room, tuple(tokens[-16:])) for tokens, _ in can_go_on]
             for (_, start), (rest,) in zip(can_go_on, self._generate(requests, 1, finish_at), strict=True):
-                start.tokens, start.finished = start.tokens + rest.tokens, rest.finished
+                # It still did not finish inside the limit, which is what the `finished` reward is for.
+                start.tokens += rest.tokens[: len(rest.tokens) - rest.finished]
         return self.assess(self.cluster.interleave(self._scored(members, (0,))))
 
     def _scored(self, members: Sequence[tuple[Example, Tokens, Completion]], seed: tuple[int, ...]) -> list[Sample]:
@@ -142,6 +143,8 @@ class Collector:
     def assess(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
         """A row for each, with what is measured only on held-out prompts, and the judge's opinion if there is one."""
         rows = [sample.as_row() | self.rewards.measures(sample.reply, sample.score) for sample in samples]
+        for row, sample in zip(rows, samples, strict=True) if self.rewards.models else ():
+            row["too_long_to_score"] = self.rewards.is_unread(sample.score)
         if self.judge:
             mine = [sample.reply for sample in samples[self.cluster.rank :: self.cluster.size]]
             with self.cluster.failing_together(), seeded(self.cluster.rank):
@@ -149,6 +152,8 @@ class Collector:
             for row, sample, score in zip(rows, samples, self.cluster.interleave(opinions), strict=True):
                 judged = self.judge.measures(sample.reply, score)
                 row.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
+                if self.judge.models:
+                    row["too_long_to_score"] = row.get("too_long_to_score") or self.judge.is_unread(score)
         return [row | {"completion_ids": sample.reply.tokens} for row, sample in zip(rows, samples, strict=True)]
 
     def _request(self, example: Example, seed: tuple[int, ...]) -> Request:

@@ -74,6 +74,15 @@ def test_one_question_about_many_system_prompts_is_many_prompts():
     assert list(map(len, split([{"system": f"Text {n}", "prompt": "Sum it up."} for n in range(50)]))) == [45, 5]
 
 
+def test_a_question_is_one_prompt_under_any_persona_or_after_any_opening():
+    personas = [{"system": f"You are {who}", "prompt": f"Q{n}"} for n in range(50) for who in range(25)]
+    greeted = [{"prompt": chat(hello, "Yes?", f"Q{n}")} for n in range(50) for hello in ("Hi", "Hey")]
+    for rows in (personas, greeted):
+        assert [len({row.prompt[-1]["content"] for row in table}) for table in split(rows)] == [45, 5]
+    train, _ = load_tables(TrainConfig(), "prompts", greeted, [{"prompt": f"Q{n}"} for n in range(10)])
+    assert len(train) == 80
+
+
 def test_the_share_that_is_held_out_can_be_set(capsys):
     assert list(map(len, split(pairs(100), eval_share=0.3))) == [70, 30]
     assert list(map(len, split(pairs(100), eval_share=0.3, eval_limit=20))) == [70, 20]
@@ -136,6 +145,13 @@ def test_a_model_is_judged_in_the_format_that_it_was_trained_in():
     assert json.loads((sft("next", "copy").model / "training_record.json").read_text())["raw_text"]
 
 
+def test_a_baseline_gets_its_own_suffix():
+    sft("plain"), sft("suffixed", prompt_suffix="Digits.")
+    evaluate("plain", baseline="suffixed", replies="replies.jsonl")
+    found = {(row["by"], row["prompt"].endswith("Digits.")) for row in read_lines("replies.jsonl")}
+    assert found == {("model", False), ("baseline", True)}
+
+
 def always_says(name, text):
     rows = [{"prompt": f"Q{n}", "completion": text} for n in range(30)]
     folder = save_model(f"{name}-base", tiny_model())
@@ -157,6 +173,8 @@ def test_finishing_inside_the_limit_wins_nothing():
     assert (found["baseline"]["accuracy"], found["accuracy"]) == (0, 1)
     assert found["verdict"]["text"].startswith("Not distinguishable: accuracy 100.0% → 100.0%")
     assert against(wrong)["verdict"]["outcome"] == "better"
+    for reward, outcome in ((("gsm8k", 2), "not distinguishable"), ("finished", "better")):
+        assert evaluate(quick, questions, reward, baseline=slow, max_new_tokens=8)["verdict"]["outcome"] == outcome
 
     for rank in (0, 4):  # The same in a run, whose starting model has to be brought back for it.
         config = rlhf.GRPOConfig(model=slow, reward=["gsm8k"], lora_rank=rank, **ONLINE | {"max_new_tokens": 8})
@@ -187,6 +205,7 @@ def test_the_rows_that_pick_a_checkpoint_do_not_judge_it():
 
     assert gaining_on(trainer.picks) == (True, "not distinguishable")
     assert gaining_on(~trainer.picks) == (False, "better")
+    assert evaluate(str(sft("run", eval_every=1, export_best=True).path))["rows"] == 5
 
 
 def test_a_reply_too_long_for_the_reward_model_does_worst():
@@ -200,8 +219,13 @@ def test_a_reply_too_long_for_the_reward_model_does_worst():
 
 def test_losing_the_hard_rows_scores_is_no_gain():
     before = [{"reward": 0}] * 18 + [{"reward": 5}] * 2
-    after = [{"reward": 0.1}] * 18 + [{"reward": None}] * 2
+    after = [{"reward": 0.1}] * 18 + [{"reward": None, "too_long_to_score": True}] * 2
     assert compare_replies(before, after, range(20))[0].outcome == "not distinguishable"
+
+
+def test_a_reward_that_sometimes_gives_no_score_favours_neither_model():
+    before, after = ([{"reward": None if n % 10 == gap else n % 7} for n in range(200)] for gap in (0, 1))
+    assert compare_replies(before, after, range(200))[0].change == 0
 
 
 @pytest.mark.parametrize(("stops", "penalty"), [(range(2, 12), 0), (range(2, 50), 1)])

@@ -77,11 +77,13 @@ def test_held_out_points_have_their_intervals():
 
 def test_runs_on_one_test_are_ranked_over_their_seeds():
     results = {"low": [1, 2, 3, 4], "high": [5, 6, 7, 8], "close": [4, 5, 7, 9], "lone": [0], "elsewhere": [99]}
+    results |= {"edited": [99], "cut": [-1] * 4}
     for lr, (name, rewards) in enumerate(results.items()):
         for seed, reward in enumerate(rewards):
             setup = {"held_out_prompts": name if name == "elsewhere" else "the same"}
             write_run(f"all/{name}-{seed}", lr=lr, seed=seed, setup=setup)
-            summary = summary_of(reward=[1] * 20) | {"after": {"reward": reward}}
+            summary = summary_of(reward=[1] * 20) | {"after": {"reward": reward, "finished": float(name != "cut")}}
+            summary["fingerprints"] = {"reward": str(name == "edited")}
             Path(f"all/{name}-{seed}/summary.json").write_text(json.dumps(summary))
     (ranking,) = rankings(find_runs([Path("all")]))
     assert [(place.name, place.mean, place.standing) for place in ranking.places] == [
@@ -89,6 +91,7 @@ def test_runs_on_one_test_are_ranked_over_their_seeds():
         ("close (4 seeds)", 6.25, "not distinguishable from the first"),
         ("low (4 seeds)", 2.5, "worse than the first"),
         ("lone-0", 0, "it takes 4 seeds of each to tell it from the first"),
+        ("cut (4 seeds)", -1, "100% of its replies were cut off, so compare them with `rlhf eval --baseline`"),
     ]
     main(["report", "all"])
     text = Page("all/report.html").text

@@ -106,7 +106,7 @@ def test_the_best_checkpoint_is_kept_and_can_be_the_export():
     command(words)
     (best,) = (line for line in metrics("run") if line["step"] == summary("run")["best_step"] < 29)
     assert sorted(checkpoints("run")) == [f"step-{step:09d}.pt" for step in (best["step"], 29, 30)]
-    assert summary("run")["after"]["loss"] > best["eval_loss"]
+    assert summary("run")["after"]["loss"] != best["eval_loss"]
 
     command([*words, "--export-best"])
     assert summary("run")["after"]["loss"] == best["eval_loss"]

@@ -65,9 +65,7 @@ def test_a_mended_reward_goes_on_and_scores_both_models(mend):
 
 def test_another_mix_of_rewards_is_refused(capsys):
     command([*GRPO, "run", "--steps", 1])
-    assert "1 × varying and is now 1 × varying + 1 × finished" in refusal(
-        main, [*GRPO[1:], "run", "--reward", "finished"], capsys
-    )
+    assert "is now 1 × a function + 1 × finished" in refusal(main, [*GRPO[1:], "run", "--reward", "finished"], capsys)
 
 
 def test_the_users_files_in_an_export_outlive_a_resume(capsys):
@@ -83,6 +81,15 @@ def test_the_users_files_in_an_export_outlive_a_resume(capsys):
     assert "for 3 steps" in Path("run/model/README.md.new").read_text("utf-8")
     assert [file.name for file in Path("run/model").glob("*.new")] == ["README.md.new"]
     assert Path("run/model/model.safetensors").read_bytes() != weights
+
+
+def test_weights_that_the_user_saved_over_the_export_stay_whole():
+    command([*SFT, "run", "--steps", 1])
+    save_model("run/model", tiny_model(vocab_size=120))
+    theirs = {file: file.read_bytes() for file in Path("run/model").iterdir()}
+    command([*SFT, "run", "--steps", 2])
+    assert {file: file.read_bytes() for file in theirs} == theirs
+    assert Path("run/model/model.safetensors.new").exists()
 
 
 def test_an_extension_that_fails_leaves_the_finished_run_whole(capsys):

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
+from classic import api as classic_api
 from classic.cli import main as classic
+from classic.config import A2CConfig
 from rlhf.cli import main
 from tests.helpers import refusal
 from tests.survival.jobs import RLHF
@@ -80,6 +83,19 @@ def test_only_arguments_that_are_known_to_be_safe_are_recorded(train, capsys):
     assert b"913572468" not in stored
     assert json.loads(json.loads(Path("run/config.json").read_text())["env_kwargs"]).items() >= safe.items()
     assert "Give --env-kwargs again" in refusal(classic, ["eval", "run"], capsys)
+
+
+class Shop(CartPoleEnv):
+    def __init__(self, level="easy", login=""):
+        super().__init__()
+
+
+def test_a_secret_in_the_script_that_defines_the_environment_is_not_known_to_be_safe():
+    arguments = json.dumps({"level": "easy", "login": "correct horse"})
+    run = classic_api.train(A2CConfig(steps=50, eval_episodes=0, env_kwargs=arguments), env=Shop)
+    assert (
+        json.loads((run.path / "config.json").read_text())["env_kwargs"] == '{"level": "easy", "login": "<redacted>"}'
+    )
 
 
 def test_an_environment_that_fails_does_not_print_its_arguments(train, capsys):
