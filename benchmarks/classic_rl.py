@@ -195,7 +195,7 @@ def our_seconds_to_pass(algorithm: str, seed: int) -> float:
         trainer = ClassicTrainer(config, task)
         clock = _Clock(env, trainer.algorithm.policy.greedy)
         while trainer.step < config.steps:
-            trainer.advance()
+            trainer.train_step()
             if clock.has_passed(trainer.step):
                 return clock.seconds()
     return float("inf")

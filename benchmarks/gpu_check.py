@@ -23,13 +23,13 @@ import rlhf
 from benchmarks.tiny import FAST_FAMILIES, STOP, tiny_model, tiny_tokenizer
 from recipes.grpo_gsm8k import GPU as RECIPE
 from rlhf.algorithms.grpo import GRPO
-from rlhf.cluster import Cluster
-from rlhf.group import Continuation
-from rlhf.model import flex
-from rlhf.model.training import prepare
-from rlhf.rollout.engine import generate
+from rlhf.distributed.processes import Distributed
+from rlhf.model.attention import flex
+from rlhf.model.preparing import prepare
+from rlhf.rollout.engine.sampler import generate
+from rlhf.rollout.engine.store import bytes_per_token
 from rlhf.rollout.sampling import Request
-from rlhf.rollout.store import bytes_per_token
+from rlhf.types import Continuation
 
 QWEN_05B: dict[str, Any] = {
     "vocab_size": 151936,
@@ -110,20 +110,22 @@ def measure_speed(small: bool) -> dict[str, Any]:
     names = ("lora_rank", "lr", "prompts_per_step", "group_size", "max_new_tokens", "kl_coef")
     shrunk: dict[str, Any] = {"prompts_per_step": 2, "max_new_tokens": 8} if small else {}
     config = rlhf.GRPOConfig(**{name: RECIPE[name] for name in names} | shrunk, eval_limit=0)
-    cluster = Cluster(config)
-    device, dtype = cluster.device, cluster.dtype
+    distributed = Distributed(config)
+    device, dtype = distributed.device, distributed.dtype
     stock = tiny_model("qwen2", **({} if small else QWEN_05B)).to(torch.bfloat16)
     # With this many stop tokens, a random model's replies end after half the limit on average.
     stock.generation_config.eos_token_id = list(range(2 * stock.config.vocab_size // config.max_new_tokens))
     data = [{"prompt": f"{number} " + "word " * 19} for number in range(2 * config.prompts_per_step)]
-    trainer = GRPO(config, cluster, {"model": stock, "tokenizer": tiny_tokenizer(), "data": data, "reward": _varying})
+    trainer = GRPO(
+        config, distributed, {"model": stock, "tokenizer": tiny_tokenizer(), "data": data, "reward": _varying}
+    )
     network = trainer.network
 
-    first_kl = trainer.advance().figures["kl"]  # This step is the warm-up, which compiles and records.
+    first_kl = trainer.train_step().metrics["kl"]  # This step is the warm-up, which compiles and records.
     groups, rollout_seconds = _timed(device, trainer.rollout)
     metrics, update_seconds = _timed(device, lambda: trainer.update(groups))
     peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None
-    trainer.collector.engine.stop_keeping()
+    trainer.collector.sampler.stop_keeping()
 
     lengths = [[len(sample.reply.tokens) for sample in group] for group in groups]
     prompt = groups[0][0].continuation.prompt
@@ -188,10 +190,10 @@ def run(options: Options) -> int:
     if not torch.cuda.is_available() and not options.small:
         print("There is no CUDA device here. `make gpu-check ARGS=--small` runs on a CPU.", file=sys.stderr)
         return 2
-    cluster = Cluster(rlhf.ScoreConfig())
-    device = cluster.device
+    distributed = Distributed(rlhf.ScoreConfig())
+    device = distributed.device
     # The precision that runs get here, which is fp16 on a T4. A CPU tries them all.
-    dtypes = dict.fromkeys([torch.float32, cluster.dtype]) if device.type == "cuda" else TOLERANCES
+    dtypes = dict.fromkeys([torch.float32, distributed.dtype]) if device.type == "cuda" else TOLERANCES
     checks: dict[str, Callable[[], dict[str, Any]]] = {
         f"parity {family} {dtype}": partial(check_parity, family, device, dtype)
         for family in (("llama", "gemma2") if options.small else FAST_FAMILIES)

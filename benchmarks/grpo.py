@@ -95,9 +95,9 @@ def generation(options: Options, *, stock: bool) -> float:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from rlhf.cluster import Cluster
-    from rlhf.model.training import prepare
-    from rlhf.rollout.engine import generate
+    from rlhf.distributed.processes import Distributed
+    from rlhf.model.preparing import prepare
+    from rlhf.rollout.engine.sampler import generate
     from rlhf.rollout.sampling import Request
 
     workload, tokenizer = Workload(), AutoTokenizer.from_pretrained(options.model, padding_side="left")
@@ -108,8 +108,8 @@ def generation(options: Options, *, stock: bool) -> float:
         batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         batch = batch.to(model.device)
     else:
-        cluster = Cluster(rlhf.ScoreConfig(dtype=options.dtype))
-        network = prepare(model, cluster.device, cluster.dtype)
+        distributed = Distributed(rlhf.ScoreConfig(dtype=options.dtype))
+        network = prepare(model, distributed.device, distributed.dtype)
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     def tokens_sampled(most: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
-from classic.runtime.seeding import seeded
+from classic.runtime.system.seeding import seeded
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 VOCABULARY = [*SPECIAL, *string.digits, *string.ascii_letters, *string.punctuation, " ", "\n"]

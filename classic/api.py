@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 from classic.config import Config, EvalConfig, ValidateConfig
 from classic.runtime.config import check_not_redacted, read_record
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
-from classic.runtime.trust import check_trusted
+from classic.runtime.logging.terminal import say
+from classic.runtime.run.trust import check_trusted
 
 # Each function imports what it needs when it is called, so that `import classic` does not wait for torch.
 if TYPE_CHECKING:
     from classic.envs.task import EnvFactory
     from classic.policy import Policy
     from classic.runtime.overrides import Advantages, Overrides, PolicyLoss
-    from classic.runtime.trainer import Callback, Run
+    from classic.runtime.run.trainer import Callback, Run
     from classic.validation import Verdict
 
 
@@ -36,8 +36,8 @@ def train(
     With `advantages` or `policy_loss`, the built-in algorithm runs on those seeds too, for the verdict to compare.
     """
     from classic.envs.task import Task
-    from classic.runtime import loop
     from classic.runtime.overrides import Overrides
+    from classic.runtime.run import loop
     from classic.several_seeds import train_seeds
     from classic.trainer import ClassicTrainer, tuned_for_small_networks
 
@@ -92,7 +92,7 @@ def evaluate(config: EvalConfig, *, env: EnvFactory | None = None) -> dict[str, 
     policy = load(config.run, env=env or config.env, env_kwargs=config.env_kwargs)
     if config.gif:
         record_gif(policy, Path(config.gif), config.seed)
-    return assess(policy, config.episodes, config.seed).figures
+    return assess(policy, config.episodes, config.seed).metrics
 
 
 def validate(config: ValidateConfig) -> Iterator[Verdict]:

@@ -9,7 +9,7 @@ from classic.config import CONFIGS, EvalConfig, ValidateConfig
 from classic.presets import config_class, preset_for
 from classic.runtime.cli import dispatch, named_positionals, parse_flags, report_command
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import print_results, say
+from classic.runtime.logging.terminal import print_results, say
 
 
 def train(args: list[str]) -> None:

@@ -55,7 +55,7 @@ class Config(RunConfig):
     eval_every: Count = 5000
     """Steps between evaluations. The best policy that they find is the one saved; 0 saves the last."""
     eval_episodes: Count = 50
-    """Fresh episodes for the figures before and after."""
+    """Fresh episodes for the metrics before and after."""
     device: str = "cpu"
     """Networks this small seldom gain from a GPU."""
     threads: Count = 0

@@ -12,8 +12,8 @@ from classic.envs.task import missing_extra
 from classic.envs.vector import Envs
 from classic.policy import Policy
 from classic.runtime.errors import UserError
+from classic.runtime.run.trainer import Outcome
 from classic.runtime.statistics import mean_interval
-from classic.runtime.trainer import Outcome
 
 _AT_ONCE = 25
 _SIGNATURE = b"Recorded by tandem-rl"
@@ -35,8 +35,8 @@ def assess(policy: Policy, episodes: int, seed: int) -> Outcome:
     """For a summary and for `classic eval`. One seed gives every policy the same starts."""
     with closing(Envs(policy.task, min(episodes, _AT_ONCE))) as envs:
         returns = play(policy, envs, episodes, report_seed(seed))
-    figures = {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
-    return Outcome(figures | interval_of(returns), [{"return": each} for each in returns])
+    metrics = {"return": float(np.mean(returns)), "return_std": float(np.std(returns)), "episodes": episodes}
+    return Outcome(metrics | interval_of(returns), [{"return": each} for each in returns])
 
 
 def interval_of(returns: list[float]) -> dict[str, float]:

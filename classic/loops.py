@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.batch import Batch
 from classic.envs.seeds import TRAINING_SEEDS
 from classic.envs.vector import Envs, Step
 from classic.normalisers import RewardScaler
 from classic.replay import Replay
-from classic.runtime.loop import times_passed
-from classic.runtime.stopwatch import Stopwatch
-from classic.runtime.terminal import say
+from classic.runtime.logging.stopwatch import Stopwatch
+from classic.runtime.logging.terminal import say
+from classic.runtime.run.loop import times_passed
 
 
 class Loop(ABC):
@@ -26,7 +26,7 @@ class Loop(ABC):
         self.scaler = RewardScaler(count, config.gamma).to(algorithm.device) if config.normalise_rewards else None
         self.normaliser = algorithm.policy.normaliser if config.normalise_observations else None
         self.step = 0
-        self.figures: Figures = {}
+        self.metrics: Metrics = {}
         self.envs.reset(self.new_seeds())
 
     @abstractmethod
@@ -48,12 +48,12 @@ class Loop(ABC):
         if self.scaler:
             batch = batch._replace(rewards=self.scaler(batch.rewards))
         with self.stopwatch("updates"):
-            self.figures |= algorithm.update(batch)
+            self.metrics |= algorithm.update(batch)
         algorithm.updates += 1
 
     def means(self) -> dict[str, float]:
-        """The last update's figures, as numbers."""
-        return {name: float(torch.as_tensor(value).detach().mean()) for name, value in self.figures.items()}
+        """The last update's metrics, as numbers."""
+        return {name: float(torch.as_tensor(value).detach().mean()) for name, value in self.metrics.items()}
 
     def observe_rewards(self, rollout: Batch) -> None:
         if self.scaler:
@@ -70,12 +70,12 @@ class Loop(ABC):
             "step": self.step,
             "scaler": scaler,
             "sums": sums,
-            "figures": self.means(),
+            "metrics": self.means(),
             "envs": self.envs.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.figures = state["step"], state.get("figures", {})
+        self.step, self.metrics = state["step"], state.get("metrics", {})
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
         if self.algorithm.horizon is None:  # every rollout starts its own episodes

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from classic.runtime.matmul import addmm_relu, matrix_products
+from classic.runtime.kernels.matmul import addmm_relu, matrix_products
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call

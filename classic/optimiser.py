@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from classic.networks import flatten_weights, join
-from classic.runtime.guards import GradientGuard
+from classic.runtime.system.guards import GradientGuard
 
 _ENGINE = torch.autograd.Variable._execution_engine
 

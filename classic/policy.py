@@ -15,7 +15,7 @@ from classic.envs.task import Task
 from classic.networks import MLP
 from classic.normalisers import Normaliser
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.seeding import seeded
+from classic.runtime.system.seeding import seeded
 
 Rule = Literal["argmax", "mean", "tanh", "uniform"]
 

@@ -12,12 +12,12 @@ import numpy as np
 from classic.config import Config, seed_list
 from classic.parallel import in_parallel
 from classic.runtime.errors import UserError
-from classic.runtime.folder import claim
-from classic.runtime.loop import announce
+from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Overrides
+from classic.runtime.run.folder import claim
+from classic.runtime.run.loop import announce
+from classic.runtime.run.trainer import Run
 from classic.runtime.statistics import bootstrap_interval, interquartile_mean
-from classic.runtime.terminal import say
-from classic.runtime.trainer import Run
 from classic.runtime.verdict import BETTER, FEWEST_SEEDS, SAME, compare_seeds
 from classic.trainer import NEXT_STEP
 

@@ -19,12 +19,12 @@ from classic.envs.task import DEFAULT_TIME_LIMIT, Task
 from classic.envs.vector import Envs
 from classic.evaluation import assess, interval_of, play
 from classic.loops import OffPolicyLoop, OnPolicyLoop
-from classic.runtime.allocator import keep_freed_memory
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Overrides
-from classic.runtime.seeding import seeded
-from classic.runtime.terminal import say
-from classic.runtime.trainer import Line, Outcome, Rows, Trainer
+from classic.runtime.run.trainer import Metrics, Outcome, Rows, Trainer
+from classic.runtime.system.allocator import keep_freed_memory
+from classic.runtime.system.seeding import seeded
 from classic.runtime.verdict import BETTER, FEWEST_UNITS, column, compare, verdict
 
 STEPS_A_LOG_LINE = 1000
@@ -60,7 +60,7 @@ class ClassicTrainer(Trainer):
     def selection_envs(self) -> Envs:
         return Envs(self.algorithm.task, SELECTION_EPISODES)
 
-    def advance(self) -> Outcome:
+    def train_step(self) -> Outcome:
         config, loop = self.config, self.loop
         intervals = filter(None, (STEPS_A_LOG_LINE, config.eval_every, config.save_every))
         until = min(self.last_step, *((self.step // each + 1) * each for each in intervals))
@@ -70,7 +70,7 @@ class ClassicTrainer(Trainer):
         self.step = loop.step
 
         returns = loop.envs.finished_returns
-        figures = {
+        metrics = {
             "return": fmean(returns) if returns else None,
             "episodes": len(returns),
             "loss": None,
@@ -78,9 +78,9 @@ class ClassicTrainer(Trainer):
         }
         self.first_returns = list(dict.fromkeys([*self.first_returns, *returns]))[:2]
         returns.clear()
-        return Outcome(figures | loop.means())
+        return Outcome(metrics | loop.means())
 
-    def concerns(self, recent: Sequence[Line]) -> dict[str, str]:
+    def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:
         if len(self.first_returns) != 1 or self.step < STEPS_WITHOUT_SIGNAL:
             return {}
         return {
@@ -89,7 +89,7 @@ class ClassicTrainer(Trainer):
         }
 
     def evaluate(self) -> Outcome:
-        """Before training, the reported figures. During it, the check that picks the policy to keep."""
+        """Before training, the reported metrics. During it, the check that picks the policy to keep."""
         if self.step == 0:
             return self.assess()
         policy = self.algorithm.policy
@@ -107,14 +107,14 @@ class ClassicTrainer(Trainer):
             self.selection_envs.close()
         self.loop.envs.close()
         outcome = self.assess()
-        return Outcome(outcome.figures and outcome.figures | {"policy_step": kept_step}, outcome.rows)
+        return Outcome(outcome.metrics and outcome.metrics | {"policy_step": kept_step}, outcome.rows)
 
     def assess(self) -> Outcome:
         episodes = self.config.eval_episodes
         return assess(self.algorithm.policy, episodes, self.config.seed) if episodes else Outcome({})
 
     def merit(self, evaluation: Outcome) -> float:
-        return float(evaluation.figures["return"])
+        return float(evaluation.metrics["return"])
 
     def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
         found = compare("return", column(before, "return"), column(after, "return"), "episodes")

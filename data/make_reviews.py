@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
-from rlhf.model.training import prepare
-from rlhf.rollout.engine import generate
+from rlhf.model.preparing import prepare
+from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.sampling import Request
 
 WRITER = "distilbert/distilgpt2"

@@ -3,8 +3,8 @@
 from classic.runtime.cli import friendly_errors, parse_flags
 from classic.runtime.config import ReportConfig
 from classic.runtime.errors import StopTraining, UserError
+from classic.runtime.logging.terminal import say
 from classic.runtime.report import write_report as report
-from classic.runtime.terminal import say
 from rlhf.api import bundled_data, chat, device_of, dpo, evaluate, grpo, ppo, read_data, reward, score, sft
 from rlhf.config import (
     ChatConfig,

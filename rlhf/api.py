@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from classic.runtime.config import GIVEN
-from classic.runtime.resuming import earlier_record
-from classic.runtime.secrets import redact
-from classic.runtime.terminal import name_of
+from classic.runtime.logging.terminal import name_of
+from classic.runtime.run.resuming import earlier_record
+from classic.runtime.run.secrets import redact
 from rlhf.config import (
     KIND_OF_DATA,
     ChatConfig,
@@ -36,12 +36,12 @@ from rlhf.config import (
 
 # Each function imports what it needs when it is called, so that `import rlhf` does not wait for torch.
 if TYPE_CHECKING:
-    from classic.runtime.trainer import Run, Trainer
-    from rlhf.algorithms.base import Inputs
+    from classic.runtime.run.trainer import Run, Trainer
     from rlhf.data.sources import DataSource
-    from rlhf.evaluation import EvalInputs
+    from rlhf.evaluation.command import EvalInputs
     from rlhf.model.loading import ModelSource
     from rlhf.rewards.mix import RewardSources
+    from rlhf.training.trainer import Inputs
 
 
 def grpo(config: GRPOConfig, **inputs: Unpack[Inputs]) -> Run:
@@ -81,8 +81,8 @@ def dpo(config: DPOConfig, **inputs: Unpack[Inputs]) -> Run:
 
 def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, inputs: Inputs) -> Run:
     from classic.runtime.errors import RunStopped
-    from classic.runtime.loop import train
-    from rlhf.cluster import Cluster
+    from classic.runtime.run.loop import train
+    from rlhf.distributed.processes import Distributed
     from rlhf.model.fingerprint import fingerprint
     from rlhf.model.loading import Pretrained
     from rlhf.model.memory import is_out_of_memory
@@ -90,17 +90,17 @@ def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, i
     online = ("reward", "judge", "advantages", "policy_loss") if isinstance(config, OnlineConfig) else ()
     given = _given(command, inputs, ("model", "tokenizer", "data", "eval_data", "callbacks", *online))
     config = _as_first_run(config)
-    cluster = Cluster(config)
+    distributed = Distributed(config)
 
     def build() -> Trainer:
-        built = trainer(config, cluster, given)
+        built = trainer(config, distributed, given)
         built.setup |= {GIVEN + name: _recorded(name, each) for name, each in given.items() if hasattr(config, name)}
         built.setup["base_model"] = fingerprint(Pretrained(given.get("model", config.model), config.trust_remote_code))
         return built
 
     try:
-        with cluster.together():
-            return train(f"rlhf {command}", config, build, inputs.get("callbacks") or (), cluster)
+        with distributed.together():
+            return train(f"rlhf {command}", config, build, inputs.get("callbacks") or (), distributed)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -131,14 +131,14 @@ def _recorded(name: str, given: Any) -> Any:
 
 
 def evaluate(config: EvalConfig, **inputs: Unpack[EvalInputs]) -> dict[str, Any]:
-    """Figures with their 95% intervals. With a baseline, also its figures and a `verdict`."""
-    from rlhf.cluster import Cluster
-    from rlhf.evaluation import EvalInputs, Evaluation
+    """Metrics with their 95% intervals. With a baseline, also its metrics and a `verdict`."""
+    from rlhf.distributed.processes import Distributed
+    from rlhf.evaluation.command import EvalInputs, Evaluation
 
     given = _given("evaluate", inputs, EvalInputs.__annotations__)
-    cluster = Cluster(config)
-    with cluster.together():
-        return Evaluation(config, cluster, given).run()
+    distributed = Distributed(config)
+    with distributed.together():
+        return Evaluation(config, distributed, given).run()
 
 
 def chat(
@@ -149,7 +149,7 @@ def chat(
     baseline: ModelSource | None = None,
 ) -> None:
     """Print the model's answer to each line, by default as they are typed."""
-    from rlhf.conversation import converse, load_speakers, typed_lines
+    from rlhf.evaluation.conversation import converse, load_speakers, typed_lines
 
     given = _given("chat", {"model": model, "baseline": baseline}, ("model", "baseline"))
     speakers = load_speakers(config, given.get("model", config.model), given.get("baseline", config.baseline))
@@ -164,7 +164,7 @@ def _given(function: str, inputs: Mapping[str, Any], accepted: Iterable[str]) ->
 
 def device_of(config: ModelConfig) -> str:
     """The type of device that these settings run on, such as "cuda" or "cpu"."""
-    from rlhf.devices import choose_device
+    from rlhf.distributed.devices import choose_device
 
     return choose_device(config)
 
@@ -177,7 +177,7 @@ def bundled_data(name: Literal["word_problems", "reviews"]) -> str:
 def read_data(config: DataConfig, *, data: DataSource | None = None) -> Iterator[dict[str, Any]]:
     """The rows as the trainers read them. A `PreviewConfig` with a model gives the text that the model would see."""
     if isinstance(config, PreviewConfig) and config.model:
-        from rlhf.preview import rendered_rows
+        from rlhf.evaluation.preview import rendered_rows
 
         return rendered_rows(config, data)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from classic.runtime.cli import Command, dispatch, named_positionals, parse_flags, report_command
-from classic.runtime.terminal import is_main_process, print_results, readable_json
+from classic.runtime.logging.terminal import is_main_process, print_results, readable_json
 from rlhf import api
 from rlhf.config import (
     ChatConfig,

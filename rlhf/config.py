@@ -107,7 +107,7 @@ class SamplingConfig(ScoreConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(SamplingConfig):
-    """Answer the test split of --data, or all of a single file, and print the figures as JSON."""
+    """Answer the test split of --data, or all of a single file, and print the metrics as JSON."""
 
     baseline: str = ""
     """A second model, to compare with on the same prompts and the same random draws."""

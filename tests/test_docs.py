@@ -15,7 +15,7 @@ import rlhf.cli
 import rlhf.config
 from classic.runtime.config import flag
 from tests.helpers import ROOT, write_lines
-from tests.llm.support import pairs, save_model, talkative_model, tiny_classifier
+from tests.rlhf.support import pairs, save_model, talkative_model, tiny_classifier
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

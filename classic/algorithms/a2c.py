@@ -1,7 +1,7 @@
 """A2C (Mnih et al. 2016): one step along A ∇ log π for each rollout, with a learned V and an entropy bonus."""
 
 from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import state_critic, with_advantages
 from classic.batch import Batch
 from classic.config import A2CConfig
@@ -17,7 +17,7 @@ class A2C(Algorithm[A2CConfig]):
         self.optimiser = Adam(self.actor, self.critic, max_grad_norm=self.config.max_grad_norm, eps=1e-5)
         self.set_policy(self.actor.body)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         config = self.config
         observations, actions, advantages, targets = with_advantages(batch, self.critic, config)
         distribution = self.actor(observations)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import NextActions
 from classic.batch import Batch
 from classic.config import ActorCriticConfig
@@ -40,7 +40,7 @@ class ActorCritic(Algorithm[ActorCriticConfig]):
             observations = torch.cat([observations, codes], 1)
         return self.critic(observations).squeeze(1)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         config = self.config
         observations, actions, rewards, next_observations, terminated = batch.experience()
         with torch.no_grad():

@@ -15,7 +15,7 @@ from classic.policy import Policy, Rule
 from classic.runtime.overrides import Overrides
 
 ConfigT = TypeVar("ConfigT", bound=Config)
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 """Numbers or tensors. A tensor is averaged and read only when it is logged."""
 
 
@@ -50,7 +50,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         return self.actor.explore(self.policy.outputs(features), self.random)
 
     @abstractmethod
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         """Learn from a rollout, or from a batch out of replay."""
 
     def after_steps(self, previous: int, step: int) -> None:

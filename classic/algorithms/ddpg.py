@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.batch import Batch
 from classic.core.returns import td_target
 from classic.critics import Critics
@@ -34,17 +34,17 @@ class DDPG(Algorithm[Any]):
     def target_actions(self, next_observations: Tensor) -> Tensor:
         return self.target_actor(next_observations).tanh()
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         return self.update_critics(batch) | self.update_actor(batch)
 
     @torch.inference_mode()
-    def update_critics(self, batch: Batch) -> Figures:
+    def update_critics(self, batch: Batch) -> Metrics:
         next_values = self.critics.target_value(batch.next_observations, self.target_actions(batch.next_observations))
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         return self.critics.fit(batch.observations, batch.actions, targets, self.lr)
 
     @torch.inference_mode()
-    def update_actor(self, batch: Batch) -> Figures:
+    def update_actor(self, batch: Batch) -> Metrics:
         """The deterministic policy gradient is the mean of ∂Q/∂a · ∂π/∂θ."""
         *activations, outputs = self.actor.activations(batch.observations)
         actions = outputs.tanh()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import epsilon_greedy
 from classic.batch import Batch
 from classic.config import DQNConfig
@@ -12,7 +12,7 @@ from classic.core.returns import td_target
 from classic.core.value import value_loss, value_slope
 from classic.networks import MLP, flatten_weights, frozen_copy, join
 from classic.optimiser import Adam
-from classic.runtime.loop import times_passed
+from classic.runtime.run.loop import times_passed
 
 
 class DQN(Algorithm[DQNConfig]):
@@ -40,7 +40,7 @@ class DQN(Algorithm[DQNConfig]):
         return self.target(next_observations).amax(1)
 
     @torch.inference_mode()
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         next_values = self.next_values(batch.next_observations)
         targets = td_target(batch.rewards, next_values, batch.terminated, self.config.gamma)
         *activations, outputs = self.online.activations(batch.observations)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.batch import Batch
 from classic.config import GRPOConfig
 from classic.core.kl import kl_penalty
@@ -36,7 +36,7 @@ class GRPO(Algorithm[GRPOConfig]):
         advantages = self.overrides.group_advantages(groups, divide_by_std=self.config.divide_by_std)
         return advantages.reshape_as(returns).expand_as(rewards)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         config = self.config
         weights = loss_weights(batch.real.sum(0), config.loss_average, self.task.time_limit).expand_as(batch.real)
         observations, actions, advantages, weights = batch.transitions(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from classic.algorithms.a2c import A2C
-from classic.algorithms.base import Figures
+from classic.algorithms.base import Metrics
 from classic.algorithms.shared import minibatches, with_advantages
 from classic.batch import Batch
 from classic.core.advantages import whiten
@@ -23,7 +23,7 @@ class PPO(A2C):
     def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
         return self.overrides.policy_losses(current - old, advantages, self.config.clip, self.config.clip)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         config = self.config
         observations, actions, advantages, targets = with_advantages(batch, self.critic, config)
         with torch.no_grad():
@@ -31,13 +31,13 @@ class PPO(A2C):
         rollout = [observations, actions, old, whiten(advantages), targets]
         for _ in range(config.epochs):
             for minibatch in minibatches(rollout, config.batch_size, self.random):
-                figures = self.gradient_step(*minibatch)
+                metrics = self.gradient_step(*minibatch)
         with torch.no_grad():
-            return figures | {"kl": k3(old, self.actor(observations).log_prob(actions)).mean()}
+            return metrics | {"kl": k3(old, self.actor(observations).log_prob(actions)).mean()}
 
     def gradient_step(
         self, observations: Tensor, actions: Tensor, old: Tensor, advantages: Tensor, targets: Tensor
-    ) -> Figures:
+    ) -> Metrics:
         distribution = self.actor(observations)
         critic_losses = value_loss(self.critic(observations).squeeze(1), targets)
         losses = self.policy_losses(distribution.log_prob(actions), old, advantages)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from classic.algorithms.base import Figures
+from classic.algorithms.base import Metrics
 from classic.algorithms.ppo import PPO
 from classic.batch import Batch
 from classic.core.kl import KLController, k3
@@ -20,7 +20,7 @@ class PPOPenalty(PPO):
     def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
         return surrogate(current - old, advantages) + self.controller.coef * k3(old, current)
 
-    def update(self, batch: Batch) -> Figures:
-        figures = super().update(batch)
-        self.controller.update(float(figures["kl"]))
-        return figures | {"kl_coef": self.controller.coef}
+    def update(self, batch: Batch) -> Metrics:
+        metrics = super().update(batch)
+        self.controller.update(float(metrics["kl"]))
+        return metrics | {"kl_coef": self.controller.coef}

@@ -6,7 +6,7 @@ bias: each transition trains one of two estimates, which picks a′, while the o
 
 import numpy as np
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import epsilon_greedy
 from classic.approximators import approximator
 from classic.batch import Batch
@@ -30,13 +30,13 @@ class QLearning(Algorithm[QLearningConfig]):
             values = values + self.second.body.infer(self.policy.normalised(features))
         return epsilon_greedy(values, self.config.epsilon(self.progress), self.random)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         observations, actions, rewards, next_observations, terminated = batch.experience()
-        learner, judge = self.first, self.second
+        optimizer, judge = self.first, self.second
         if self.config.double and self.random.random() < 0.5:
-            learner, judge = judge, learner
-        own_values = learner.forward(next_observations)
-        judged = own_values if judge is learner else judge.forward(next_observations)
+            optimizer, judge = judge, optimizer
+        own_values = optimizer.forward(next_observations)
+        judged = own_values if judge is optimizer else judge.forward(next_observations)
         next_values = judged.gather(1, own_values.argmax(1, keepdim=True))[:, 0]
         targets = td_target(rewards, next_values, terminated, self.config.gamma)
-        return learner.fit(observations, actions, targets, self.annealed(learner.lr))
+        return optimizer.fit(observations, actions, targets, self.annealed(optimizer.lr))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import state_critic
 from classic.batch import Batch
 from classic.config import ReinforceConfig
@@ -26,7 +26,7 @@ class Reinforce(Algorithm[ReinforceConfig]):
             self.critic_optimiser = Adam(self.critic, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.actor.body)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         config = self.config
         returns = discounted_returns(batch.rewards * batch.real, batch.ended, config.gamma)
         if not config.return_to_go:

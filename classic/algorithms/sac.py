@@ -8,7 +8,7 @@ import math
 import torch
 from torch import nn
 
-from classic.algorithms.base import Figures
+from classic.algorithms.base import Metrics
 from classic.algorithms.svg import SVG
 from classic.batch import Batch
 from classic.optimiser import Adam
@@ -24,10 +24,10 @@ class SAC(SVG):
         target = self.config.target_entropy
         self.target_entropy = -self.task.actions.size if target is None else target
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         alpha = math.exp(self.alpha_optimiser.flat)
-        figures = self.improve(batch, actor_bonus=alpha, target_bonus=alpha)
+        metrics = self.improve(batch, actor_bonus=alpha, target_bonus=alpha)
         # The loss is log α × (entropy − target), so its gradient is that excess.
-        excess = figures["entropy"].mean(0, keepdim=True) - self.target_entropy
+        excess = metrics["entropy"].mean(0, keepdim=True) - self.target_entropy
         self.alpha_optimiser.step(excess, self.lr)
-        return figures | {"alpha": alpha}
+        return metrics | {"alpha": alpha}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import NextActions, epsilon_greedy
 from classic.approximators import approximator
 from classic.batch import Batch
@@ -24,7 +24,7 @@ class Sarsa(Algorithm[SarsaConfig]):
     def act(self, features: np.ndarray) -> np.ndarray:
         return self.next_actions.keep(self.choose(self.policy.outputs(features)))
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         observations, actions, rewards, next_observations, terminated = batch.experience()
         next_values = self.values.forward(next_observations)
         next_actions = self.next_actions.promise(batch, self.choose(next_values.numpy(force=True)))

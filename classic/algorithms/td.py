@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.approximators import approximator
 from classic.batch import Batch
 from classic.config import TDConfig
@@ -32,7 +32,7 @@ class TD(Algorithm[TDConfig]):
             return self.task.actions.uniform(len(features), self.random)
         return self.policy.greedy(features)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         observations, _, rewards, next_observations, terminated = batch.experience()
         targets = td_target(rewards, self.values.forward(next_observations)[:, 0], terminated, self.config.gamma)
         only_output = torch.zeros_like(terminated, dtype=torch.long)

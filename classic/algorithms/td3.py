@@ -5,7 +5,7 @@ The target takes the lower of twin critics, at an action with clipped noise, and
 
 from torch import Tensor
 
-from classic.algorithms.base import Figures
+from classic.algorithms.base import Metrics
 from classic.algorithms.ddpg import DDPG
 from classic.batch import Batch
 from classic.distributions import normal_like
@@ -19,8 +19,8 @@ class TD3(DDPG):
         noise = (self.config.target_noise * normal_like(actions, self.generator)).clamp_(-limit, limit)
         return (actions + noise).clamp_(-1, 1)
 
-    def update(self, batch: Batch) -> Figures:
-        figures = self.update_critics(batch)
+    def update(self, batch: Batch) -> Metrics:
+        metrics = self.update_critics(batch)
         if (self.updates + 1) % self.config.actor_delay == 0:
-            figures |= self.update_actor(batch)
-        return figures
+            metrics |= self.update_actor(batch)
+        return metrics

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from classic.actors import Actor
-from classic.algorithms.base import Algorithm, Figures
+from classic.algorithms.base import Algorithm, Metrics
 from classic.algorithms.shared import state_critic, with_advantages
 from classic.batch import Batch
 from classic.config import TRPOConfig
@@ -32,15 +32,15 @@ class TRPO(Algorithm[TRPOConfig]):
         self.optimiser = Adam(self.critic, max_grad_norm=self.config.max_grad_norm)
         self.set_policy(self.actor.body)
 
-    def update(self, batch: Batch) -> Figures:
+    def update(self, batch: Batch) -> Metrics:
         observations, actions, advantages, targets = with_advantages(batch, self.critic, self.config)
-        figures = self.improve_actor(observations, actions, whiten(advantages))
+        metrics = self.improve_actor(observations, actions, whiten(advantages))
         for _ in range(self.config.critic_updates):
             critic_loss = value_loss(self.critic(observations).squeeze(1), targets).mean()
             self.optimiser.minimise(critic_loss, self.lr)
-        return figures | {"value_loss": critic_loss}
+        return metrics | {"value_loss": critic_loss}
 
-    def improve_actor(self, observations: Tensor, actions: Tensor, advantages: Tensor) -> Figures:
+    def improve_actor(self, observations: Tensor, actions: Tensor, advantages: Tensor) -> Metrics:
         config, weights = self.config, list(self.actor.parameters())
         with torch.no_grad():
             old = frozen_copy(self.actor)(observations)
@@ -60,15 +60,15 @@ class TRPO(Algorithm[TRPOConfig]):
         direction = conjugate_gradient(fisher_times, -gradient, config.cg_iterations)
         full_step = direction * (2 * config.max_kl / (direction @ fisher_times(direction))).sqrt()
 
-        start, figures = self.flat.clone(), {"grad_norm": gradient.norm()}
+        start, metrics = self.flat.clone(), {"grad_norm": gradient.norm()}
         with torch.no_grad():
             for backtracks in range(config.backtracks):
                 self.flat.copy_(start + BACKTRACK_FACTOR**backtracks * full_step)
                 loss, kl = loss_and_kl()
                 if loss < first_loss and kl <= config.max_kl:
-                    return figures | {"loss": loss, "kl": kl}
+                    return metrics | {"loss": loss, "kl": kl}
         self.flat.copy_(start)
-        return figures | {"loss": first_loss, "kl": 0.0}
+        return metrics | {"loss": first_loss, "kl": 0.0}
 
 
 def conjugate_gradient(matrix_times: Callable[[Tensor], Tensor], target: Tensor, iterations: int) -> Tensor:

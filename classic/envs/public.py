@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from classic.runtime.secrets import REDACTED, redact
+from classic.runtime.run.secrets import REDACTED, redact
 
 _PUBLISHED = ("gymnasium", "ale_py")
 _SECRET_NUMBER = re.compile(r"(?i)(?:^|[_-])(?:pin|otp)(?:$|[_-])|passw|passcode|secret|(?:token|api_?key)$")

@@ -13,7 +13,7 @@ from classic.envs.public import public_arguments, without_values
 from classic.envs.spaces import Actions, Observations
 from classic.runtime.config import json_object
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.trust import local_code, remember
+from classic.runtime.run.trust import local_code, remember
 
 EnvFactory = Callable[..., gymnasium.Env[Any, Any]]
 DEFAULT_TIME_LIMIT = 1000

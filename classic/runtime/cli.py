@@ -19,9 +19,9 @@ from classic.runtime.config import (
     read_settings,
 )
 from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.logging.terminal import discard, print_results, say
 from classic.runtime.report import write_report
-from classic.runtime.terminal import discard, print_results, say
-from classic.runtime.trust import check_trusted
+from classic.runtime.run.trust import check_trusted
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Command = Callable[[list[str]], None]

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Ge, Gt, Le, Lt
 
 from classic.runtime.errors import UserError
-from classic.runtime.secrets import REDACTED, redact
+from classic.runtime.run.secrets import REDACTED, redact
 
 FORMAT_VERSION = 2
 # What config.json records about a run beside its settings.
@@ -78,7 +78,7 @@ class RunConfig(Settings):
     save_every: Count = 0
     """Steps between checkpoints. 0 saves one every ten minutes."""
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Trackers to send each step's figures to."""
+    """Trackers to send each step's metrics to."""
     resume: bool = False
     """Continue the run in --out, or start it if there is none."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from classic.core.advantages import group_advantages
 from classic.core.policy import clipped_surrogate
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import name_of
+from classic.runtime.logging.terminal import name_of
 
 Advantages = Callable[[Tensor], Tensor]
 """Rewards [P, G] → advantages [P, G]. A member with no reward is NaN, and gets 0 whatever is returned for it."""

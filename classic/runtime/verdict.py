@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from classic.runtime.files import plain
 from classic.runtime.statistics import change_interval, difference_p_value
+from classic.runtime.system.files import plain
 
 BETTER, WORSE, SAME, UNKNOWN = "better", "worse", "not distinguishable", "unknown"
 # With fewer than these, even a gain on every one could be chance.

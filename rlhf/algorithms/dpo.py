@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from classic.core.preference import bradley_terry
-from rlhf.algorithms.base import Inputs, pretrained_model
-from rlhf.algorithms.offline import OfflineTrainer, load_data
-from rlhf.cluster import Cluster
 from rlhf.config import DPOConfig
 from rlhf.data.example import Example
-from rlhf.data.table import Table
-from rlhf.dispatcher import Measures
-from rlhf.group import Continuation, Unit
-from rlhf.model import views
-from rlhf.model.chat import Codec
+from rlhf.data.table import ExampleTable
+from rlhf.distributed.processes import Distributed
+from rlhf.model.chat import views
+from rlhf.model.chat.format import ChatFormat
 from rlhf.model.policy import Policy
+from rlhf.training.engine import Outputs
+from rlhf.training.offline import OfflineTrainer, load_data
+from rlhf.training.trainer import Inputs, pretrained_model
+from rlhf.types import Continuation, Unit
 
 _UNKNOWN = 1.0  # which no log-prob is
 
@@ -30,34 +30,34 @@ class ReplyTurn(Continuation):
     is_chosen: bool
 
 
-def both_replies(codec: Codec, example: Example) -> Unit:
-    chosen, rejected = (map(codec.continuation, turns) for turns in views.turns_by_reply(codec, example))
+def both_replies(chat_format: ChatFormat, example: Example) -> Unit:
+    chosen, rejected = (map(chat_format.continuation, turns) for turns in views.turns_by_reply(chat_format, example))
     return [ReplyTurn(turn.prompt, turn.tokens, side is chosen) for side in (chosen, rejected) for turn in side]
 
 
 class DPO(OfflineTrainer):
     encode = staticmethod(both_replies)
 
-    def __init__(self, config: DPOConfig, cluster: Cluster, inputs: Inputs) -> None:
+    def __init__(self, config: DPOConfig, distributed: Distributed, inputs: Inputs) -> None:
         pretrained = pretrained_model(config, inputs)
-        codec, data = load_data(config, inputs, pretrained, views.DPO, both_replies)
-        self.policy = Policy(pretrained, codec, config, cluster)
-        super().__init__(config, cluster, data, codec, self.policy.network)
+        chat_format, data = load_data(config, inputs, pretrained, views.DPO, both_replies)
+        self.policy = Policy(pretrained, chat_format, config, distributed)
+        super().__init__(config, distributed, data, chat_format, self.policy.network)
         # The reference's log-probs of each row's two replies, so that no later epoch or evaluation computes them.
         self.references = {name: torch.full((len(getattr(data, name)), 2), _UNKNOWN) for name in ("train", "held_out")}
 
     @torch.no_grad()
-    def constants(self, table: Table, rows: list[int], units: Sequence[Unit]) -> Tensor:
+    def constants(self, table: ExampleTable, rows: list[int], units: Sequence[Unit]) -> Tensor:
         known = self.references["train" if table is self.data.train else "held_out"]
         if new := [index for index, row in enumerate(rows) if known[row, 0] == _UNKNOWN]:
             pairs = [units[index] for index in new]
-            found = self.dispatcher.run(
+            found = self.engine.run(
                 pairs, lambda batch: {"reference": _totals(self.policy.reference_logprobs, pairs[batch])}
             )
             known[[rows[index] for index in new]] = found["reference"]
         return known[rows]
 
-    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Outputs:
         chosen, rejected = self.config.beta * (_totals(self.network.logprobs, units) - constants).T
         return {"loss": bradley_terry(chosen, rejected), "chosen": chosen, "rejected": rejected}
 

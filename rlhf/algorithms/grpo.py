@@ -11,13 +11,13 @@ from torch import Tensor
 from classic.core.kl import k3, kl_penalty
 from classic.core.policy import clipped_surrogate, sampler_correction, sequence_log_ratio
 from classic.core.weights import loss_weights
-from rlhf.algorithms.base import Inputs
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
-from rlhf.cluster import Cluster
 from rlhf.config import GRPOConfig
-from rlhf.dispatcher import Measures
+from rlhf.distributed.processes import Distributed
 from rlhf.rewards.mix import mean
 from rlhf.rollout.collector import Group, Sample, sampler_logprobs
+from rlhf.training.engine import Outputs
+from rlhf.training.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
+from rlhf.training.trainer import Inputs
 from rlhf.variants import Objective
 
 
@@ -57,8 +57,8 @@ class GRPO(OnlineTrainer):
     config: GRPOConfig
     overridable = ("advantages", "policy_loss")
 
-    def __init__(self, config: GRPOConfig, cluster: Cluster, inputs: Inputs) -> None:
-        super().__init__(config, OnlineJob.load(config, cluster, inputs))
+    def __init__(self, config: GRPOConfig, distributed: Distributed, inputs: Inputs) -> None:
+        super().__init__(config, OnlineJob.load(config, distributed, inputs))
         self.objective = config.objective
         self.setup |= asdict(self.objective)
 
@@ -72,9 +72,9 @@ class GRPO(OnlineTrainer):
 
     def update(self, groups: list[Group]) -> dict[str, Any]:
         objective = self.objective
-        figures: dict[str, Any] = {"groups_with_signal": mean(map(_has_signal, groups))}
+        metrics: dict[str, Any] = {"groups_with_signal": mean(map(_has_signal, groups))}
         if not objective.kl_coef:  # the loss has no need of the reference, so one sample a group will do
-            figures["kl"] = self.measure_kl([group[0] for group in groups], self.config.temperature)
+            metrics["kl"] = self.measure_kl([group[0] for group in groups], self.config.temperature)
         if objective.dynamic_sampling:
             groups = list(filter(_has_signal, groups))[: self.config.prompts_per_step]
 
@@ -83,7 +83,7 @@ class GRPO(OnlineTrainer):
             self.train_on([items[index] for index in indices], is_first=number == 0)
             for number, indices in enumerate(self.minibatches(len(items)))
         ]
-        return combine_updates(updates) | figures
+        return combine_updates(updates) | metrics
 
     def with_advantages(self, groups: list[Group]) -> list[_Item]:
         totals = [math.nan if each.score.total is None else each.score.total for group in groups for each in group]
@@ -114,7 +114,7 @@ class GRPO(OnlineTrainer):
             for item, reference in zip(items, references, strict=True):
                 item.reference = reference
 
-        def work(batch: slice) -> Measures:
+        def work(batch: slice) -> Outputs:
             members, sizes = items[batch], lengths[batch].to(device)
             current = self.network.logprobs([sample.continuation for sample in samples[batch]], temperature)
             sampler = sampler_logprobs(samples[batch]).to(device)
@@ -126,7 +126,7 @@ class GRPO(OnlineTrainer):
             )
             return {"loss": losses * weights[batch].to(device).repeat_interleave(sizes), "current": current}
 
-        measures = self.dispatcher.run([[sample.continuation] for sample in samples], work)
+        measures = self.engine.run([[sample.continuation] for sample in samples], work)
         current, kl, kl_loss = measures["current"], 0.0, 0.0
         if is_first:  # these are the policy's own log-probs from before it moved, which beat the sampler's
             for item, old in zip(items, current.split(lengths.tolist()), strict=True):

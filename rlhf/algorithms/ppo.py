@@ -12,18 +12,18 @@ from classic.core.kl import KLController, k1, k3
 from classic.core.policy import sampler_correction
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
-from classic.runtime.terminal import say
-from rlhf.algorithms.base import Inputs, pretrained_model
-from rlhf.algorithms.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
-from rlhf.cluster import Cluster
+from classic.runtime.logging.terminal import say
 from rlhf.config import PPOConfig
-from rlhf.dispatcher import Measures, added
-from rlhf.group import Continuation
+from rlhf.distributed.processes import Distributed
 from rlhf.model.critic import SeparateCritic, SharedCritic
 from rlhf.model.scorer import Scorer
 from rlhf.rewards.mix import mean
 from rlhf.rewards.model import ModelReward
 from rlhf.rollout.collector import Group, Sample, sampler_logprobs
+from rlhf.training.engine import Outputs, added
+from rlhf.training.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
+from rlhf.training.trainer import Inputs, pretrained_model
+from rlhf.types import Continuation
 
 _MOST_REPLIES = 0.75
 
@@ -40,8 +40,8 @@ class PPO(OnlineTrainer):
     config: PPOConfig
     overridable = ("policy_loss",)
 
-    def __init__(self, config: PPOConfig, cluster: Cluster, inputs: Inputs) -> None:
-        job = OnlineJob.load(config, cluster, inputs)
+    def __init__(self, config: PPOConfig, distributed: Distributed, inputs: Inputs) -> None:
+        job = OnlineJob.load(config, distributed, inputs)
         self.critic, origin = _make_critic(config, job, inputs)
         super().__init__(config, job, self.critic.trained)
         self.controller = KLController(config.kl_coef, config.kl_target)
@@ -69,10 +69,10 @@ class PPO(OnlineTrainer):
             self.train_on([samples[index] for index in indices], [by_sample[index] for index in indices])
             for indices in self.minibatches(len(samples))
         ]
-        figures = {"kl": k3(old, reference).mean().item(), "kl_coef": self.controller.coef}
-        figures |= {"kl_penalty": penalties.sum().item() / len(samples), "unfinished_penalty": fmean(cut_off)}
-        self.controller.update(figures["kl"])
-        return combine_updates(updates) | figures | {"value_loss": mean(each["value_loss"] for each in updates)}
+        metrics = {"kl": k3(old, reference).mean().item(), "kl_coef": self.controller.coef}
+        metrics |= {"kl_penalty": penalties.sum().item() / len(samples), "unfinished_penalty": fmean(cut_off)}
+        self.controller.update(metrics["kl"])
+        return combine_updates(updates) | metrics | {"value_loss": mean(each["value_loss"] for each in updates)}
 
     def penalties_for_cut_off(self, samples: Sequence[Sample]) -> list[float]:
         """If few replies end by themselves, they may not be meant to, and a penalty would become the whole task."""
@@ -97,33 +97,33 @@ class PPO(OnlineTrainer):
         def known(batch: slice) -> Tensor:
             return torch.cat([*by_sample[batch]]).to(self.network.device).T
 
-        def for_policy(batch: slice, current: Tensor) -> Measures:
+        def for_policy(batch: slice, current: Tensor) -> Outputs:
             old, corrections, _, advantages, _ = known(batch)
             losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
             return {"loss": weight * corrections * losses, "current": current}
 
-        def for_critic(batch: slice, values: Tensor) -> Measures:
+        def for_critic(batch: slice, values: Tensor) -> Outputs:
             _, _, old_values, _, returns = known(batch)
             loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
             return {"loss": config.value_coef * loss, "value_loss": loss}
 
-        def for_both(batch: slice, current: Tensor, values: Tensor) -> Measures:
+        def for_both(batch: slice, current: Tensor, values: Tensor) -> Outputs:
             return added(for_policy(batch, current), for_critic(batch, values))
 
         critic, units = self.critic, [[text] for text in texts]
         if isinstance(critic, SharedCritic):
-            measures = self.dispatcher.run(
+            measures = self.engine.run(
                 units, lambda batch: for_both(batch, *critic.logprobs_and_values(texts[batch], config.temperature))
             )
         else:
-            measures = self.dispatcher.run(
+            measures = self.engine.run(
                 units,
                 lambda batch: for_policy(batch, self.network.logprobs(texts[batch], config.temperature)),
                 lambda batch: for_critic(batch, critic.values(texts[batch])),
             )
-        figures = {name: measures[name].sum().item() for name in ("loss", "value_loss")}
+        metrics = {name: measures[name].sum().item() for name in ("loss", "value_loss")}
         gap = largest_gap(measures["current"], sampler_logprobs(samples))
-        return figures | {"grad_norm": self.descend(), "sampler_gap": gap}
+        return metrics | {"grad_norm": self.descend(), "sampler_gap": gap}
 
     def state_dict(self) -> dict[str, Any]:
         own = {"controller": self.controller.state_dict(), "unfinished_penalty": self.unfinished_penalty}
@@ -137,14 +137,16 @@ class PPO(OnlineTrainer):
 
 def _make_critic(config: PPOConfig, job: OnlineJob, inputs: Inputs) -> tuple[SharedCritic | SeparateCritic, str]:
     """A reward model that reads the policy's tokens already knows what a reply is worth, so it makes a good start."""
-    policy, cluster = job.policy, job.cluster
+    policy, distributed = job.policy, job.distributed
     kindred = [
         reward
         for reward, _ in job.rewards.parts.values()
         if isinstance(reward, ModelReward) and reward.label is None and reward.reads_tokens_of(policy)
     ]
     if config.critic == "shared" or (config.critic == "auto" and not kindred):
-        return SharedCritic(policy.network, cluster), "a head on the policy"
+        return SharedCritic(policy.network, distributed), "a head on the policy"
     pretrained = kindred[0].pretrained if kindred else pretrained_model(config, inputs)
-    scorer = Scorer.trainable(pretrained, kindred[0].codec if kindred else policy.codec, config, cluster)
+    scorer = Scorer.trainable(
+        pretrained, kindred[0].chat_format if kindred else policy.chat_format, config, distributed
+    )
     return SeparateCritic(scorer), f"a copy of the {'reward model' if kindred else 'policy'}"

@@ -6,32 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from classic.runtime.trainer import Rows
+from classic.runtime.run.trainer import Rows
 from classic.runtime.verdict import Comparison, compare
-from rlhf.algorithms.base import Inputs, pretrained_model
-from rlhf.algorithms.offline import OfflineTrainer, load_data, scores
-from rlhf.cluster import Cluster
 from rlhf.config import SFTConfig
-from rlhf.dispatcher import Measures
-from rlhf.group import Unit
-from rlhf.model import views
+from rlhf.distributed.processes import Distributed
+from rlhf.model.chat import views
 from rlhf.model.policy import Policy
+from rlhf.training.engine import Outputs
+from rlhf.training.offline import OfflineTrainer, load_data, scores
+from rlhf.training.trainer import Inputs, pretrained_model
+from rlhf.types import Unit
 
 
 class SFT(OfflineTrainer):
     shown = ("loss",)
     encode = staticmethod(views.demonstration)
 
-    def __init__(self, config: SFTConfig, cluster: Cluster, inputs: Inputs) -> None:
+    def __init__(self, config: SFTConfig, distributed: Distributed, inputs: Inputs) -> None:
         pretrained = pretrained_model(config, inputs)
-        codec, data = load_data(config, inputs, pretrained, views.SFT, views.demonstration)
-        self.policy = Policy(pretrained, codec, config, cluster, with_reference=False)
-        super().__init__(config, cluster, data, codec, self.policy.network)
+        chat_format, data = load_data(config, inputs, pretrained, views.SFT, views.demonstration)
+        self.policy = Policy(pretrained, chat_format, config, distributed, with_reference=False)
+        super().__init__(config, distributed, data, chat_format, self.policy.network)
 
     def terms_in(self, units: Sequence[Unit]) -> int:
         return sum(len(turn.tokens) for unit in units for turn in unit)
 
-    def measure(self, units: Sequence[Unit], constants: Tensor) -> Measures:
+    def measure(self, units: Sequence[Unit], constants: Tensor) -> Outputs:
         logprobs = self.network.logprobs([turn for unit in units for turn in unit])
         tokens = [self.terms_in([unit]) for unit in units]
         return {"loss": -torch.stack([each.sum() for each in logprobs.split(tokens)]), "tokens": torch.tensor(tokens)}

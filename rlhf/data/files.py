@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.terminal import note
+from classic.runtime.logging.terminal import note
 from rlhf.data.cells import MAX_ROW_CHARACTERS, brief
 from rlhf.data.columns import Columns, listing
 from rlhf.data.encoding import encoding_of
@@ -25,7 +25,7 @@ _ROWS_ABOVE_HEADER = 30
 _JSON_GAP = re.compile(r"[\s,\ufeff]*")
 _WRAPPER = re.compile(r'\ufeff?\s*\{[^{}\[\]]*"(data|rows|records|items|examples|train)"\s*:\s*(?=\[\s*\{)')
 
-Rows = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
+PlacedRows = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
 
 
 def format_of(path: Path) -> str | None:
@@ -33,7 +33,7 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
-def read_rows(path: Path, columns: Columns) -> Rows:
+def read_rows(path: Path, columns: Columns) -> PlacedRows:
     if (suffix := format_of(path)) is None:
         raise UserError(f"{path}: the name should end in {', '.join(_READERS)}, with or without .gz.")
     try:
@@ -55,7 +55,7 @@ def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, encoding)
 
 
-def _json_rows(file: IO[bytes], _: Columns) -> Rows:
+def _json_rows(file: IO[bytes], _: Columns) -> PlacedRows:
     """Stream the values of JSON Lines, or the items of one JSON array, with the line that each starts on."""
     decode = json.JSONDecoder(strict=False).raw_decode
     text = _as_text(file)
@@ -94,7 +94,7 @@ def _json_rows(file: IO[bytes], _: Columns) -> Rows:
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _delimited_rows(file: IO[bytes], columns: Columns) -> Rows:
+def _delimited_rows(file: IO[bytes], columns: Columns) -> PlacedRows:
     text = _as_text(file)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
@@ -130,7 +130,7 @@ def _bounded(lines: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def _sheet_rows(file: IO[bytes], columns: Columns) -> Rows:
+def _sheet_rows(file: IO[bytes], columns: Columns) -> PlacedRows:
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -160,7 +160,7 @@ def _header_score(cells: Sequence[str], columns: Columns) -> tuple[int, int]:
     return known, len(cells) if known else 0
 
 
-def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) -> Rows:
+def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) -> PlacedRows:
     """Find the header below any titles, and pair the cells of later rows with its names."""
     filled = ((place, cells) for place, cells in records if any(map(str.strip, cells)))
     if not (top := list(islice(filled, _ROWS_ABOVE_HEADER))):
@@ -191,7 +191,7 @@ def _under_header(records: Iterator[tuple[str, list[str]]], columns: Columns) ->
             )
 
 
-def _parquet_rows(file: IO[bytes], _: Columns) -> Rows:
+def _parquet_rows(file: IO[bytes], _: Columns) -> PlacedRows:
     from pyarrow import parquet
 
     batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
@@ -199,7 +199,7 @@ def _parquet_rows(file: IO[bytes], _: Columns) -> Rows:
     return ((f"row {number}", without_arrow_padding(row)) for number, row in enumerate(rows, 1))
 
 
-def _text_rows(file: IO[bytes], _: Columns) -> Rows:
+def _text_rows(file: IO[bytes], _: Columns) -> PlacedRows:
     """A row for each line, as `datasets` reads plain text."""
     text = _as_text(file)
     lines = _bounded(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))

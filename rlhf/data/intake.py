@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import note
+from classic.runtime.logging.terminal import note
 from rlhf.config import DataConfig
 from rlhf.data.cells import NotSkippable, brief, is_blank
 from rlhf.data.columns import Columns, listing
@@ -11,7 +11,7 @@ from rlhf.data.example import Example, Kind
 from rlhf.data.layouts import usual_rows
 from rlhf.data.shapes import RowReader, kind_of
 from rlhf.data.sources import DataSource, Split, find_splits
-from rlhf.data.table import Table
+from rlhf.data.table import ExampleTable
 from rlhf.data.tally import Tally
 
 # With this many unusable rows and no usable one, the rest of a large file is not worth reading.
@@ -27,9 +27,9 @@ def read_examples(
     return _examples(train or test, kind, config, keep_all)  # type: ignore[arg-type]
 
 
-def read_replies(config: DataConfig, data: DataSource | None = None) -> Table:
+def read_replies(config: DataConfig, data: DataSource | None = None) -> ExampleTable:
     """Rows to be scored. None is dropped, so that the scores line up with the file."""
-    table = Table.of(read_examples(config, None, data, keep_all=True))
+    table = ExampleTable.of(read_examples(config, None, data, keep_all=True))
     if not table[0].replies:
         raise UserError(
             f"{table[0].place}: there is nothing to score. Expected a 'completion' column, or 'chosen' and "
@@ -38,14 +38,14 @@ def read_replies(config: DataConfig, data: DataSource | None = None) -> Table:
     return table
 
 
-def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> Table:
+def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> ExampleTable:
     """A source's test split, or else its only one."""
     train, test = find_splits(config.data if data is None else data, "prompts", Columns(config.columns), "--data")
     return read_table(test or train, "prompts", config)  # type: ignore[arg-type]
 
 
-def read_table(split: Split, kind: Kind, config: DataConfig) -> Table:
-    return Table.of(_examples(split, kind, config))
+def read_table(split: Split, kind: Kind, config: DataConfig) -> ExampleTable:
+    return ExampleTable.of(_examples(split, kind, config))
 
 
 def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from classic.runtime.errors import UserError, first_line
-from classic.runtime.terminal import note
+from classic.runtime.logging.terminal import note
 from rlhf.data.columns import Columns, listing
 from rlhf.data.example import Kind
 from rlhf.data.files import format_of, read_rows

@@ -5,21 +5,21 @@ from collections.abc import Callable
 import numpy as np
 
 from classic.runtime.errors import UserError
-from classic.runtime.resuming import earlier_record
-from classic.runtime.terminal import note
+from classic.runtime.logging.terminal import note
+from classic.runtime.run.resuming import earlier_record
 from rlhf.config import TrainConfig
 from rlhf.data import version_1
 from rlhf.data.columns import Columns
 from rlhf.data.example import Kind
 from rlhf.data.intake import read_table
 from rlhf.data.sources import DataSource, find_splits
-from rlhf.data.table import Table
+from rlhf.data.table import ExampleTable
 
 DEFAULT_SHARE = 0.1
 # Where each prompt has many rows, a few prompts would fill --eval-limit, and leave a later stage too few.
 _ENOUGH_PROMPTS = 200
 
-Seen = Callable[[Table], np.ndarray]
+Seen = Callable[[ExampleTable], np.ndarray]
 """Which rows have a prompt that an earlier stage was trained on."""
 
 
@@ -29,13 +29,13 @@ def load_tables(
     data: DataSource | None = None,
     eval_data: DataSource | None = None,
     seen: Seen = lambda table: np.zeros(len(table), bool),
-) -> tuple[Table, Table]:
+) -> tuple[ExampleTable, ExampleTable]:
     """The training rows and the held-out ones."""
     train, test = read_splits(config, kind, data, eval_data)
     if version_1.made(earlier_record(config)):
         return version_1.split(train, test, config.eval_limit)
     if config.eval_limit == 0:
-        return train, Table.of([])
+        return train, ExampleTable.of([])
     if test is None:
         return _hold_out(train, seen(train), config)
     if config.eval_share:
@@ -51,7 +51,7 @@ def load_tables(
 
 def read_splits(
     config: TrainConfig, kind: Kind, data: DataSource | None = None, eval_data: DataSource | None = None
-) -> tuple[Table, Table | None]:
+) -> tuple[ExampleTable, ExampleTable | None]:
     """The training split, and the test split if there is one and it is wanted."""
     columns = Columns(config.columns)
     train_split, test_split = find_splits(config.data if data is None else data, kind, columns, "--data")
@@ -66,7 +66,7 @@ def read_splits(
     return train, read_table(test_split, kind, config) if test_split else None
 
 
-def without_trained(table: Table, is_trained: np.ndarray) -> Table:
+def without_trained(table: ExampleTable, is_trained: np.ndarray) -> ExampleTable:
     """Where that would leave nothing, all rows stay. They can be measured, but give no verdict."""
     if is_trained.all():
         note("Every prompt to be evaluated on is also trained on, so there can be no verdict.")
@@ -76,7 +76,7 @@ def without_trained(table: Table, is_trained: np.ndarray) -> Table:
     return table.select(~is_trained)
 
 
-def _hold_out(table: Table, is_trained: np.ndarray, config: TrainConfig) -> tuple[Table, Table]:
+def _hold_out(table: ExampleTable, is_trained: np.ndarray, config: TrainConfig) -> tuple[ExampleTable, ExampleTable]:
     """The choice follows the prompts' hashes and not the seed, so that runs are judged on the same rows."""
     keys, counts = np.unique(table.prompt_keys, return_counts=True)
     wanted = min(max(1, round((config.eval_share or DEFAULT_SHARE) * len(keys))), len(keys) - 1)
@@ -98,7 +98,7 @@ def _hold_out(table: Table, is_trained: np.ndarray, config: TrainConfig) -> tupl
     return table.select(~is_held), _spread_over_prompts(held_out, config.eval_limit)
 
 
-def _spread_over_prompts(table: Table, limit: int) -> Table:
+def _spread_over_prompts(table: ExampleTable, limit: int) -> ExampleTable:
     """Each prompt's first row, then each one's second, and so on up to the limit."""
     order = np.argsort(table.prompt_keys, kind="stable")
     keys = table.prompt_keys[order]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from classic.runtime.files import writing
+from classic.runtime.system.files import writing
 from rlhf.data.example import Example
 from rlhf.data.identity import message_hashes, row_keys
 
@@ -26,7 +26,7 @@ _to_json = json.JSONEncoder(default=_stable_text, skipkeys=True).encode
 
 
 @dataclass(frozen=True)
-class Table:
+class ExampleTable:
     """Rows are stored whole and not as typed columns, where "007" could turn into 7."""
 
     storage: mmap.mmap | bytes
@@ -38,7 +38,7 @@ class Table:
     """Changes whenever anything in the rows that were read does."""
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> "Table":
+    def of(cls, examples: Iterable[Example]) -> "ExampleTable":
         offsets, digest = array("q", [0]), hashlib.blake2b(digest_size=8)
         hashes, hash_ends = array("Q"), array("q")
         place = f"the data's table in {tempfile.gettempdir()} (TMPDIR names another place)"
@@ -73,8 +73,8 @@ class Table:
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
-    def select(self, rows: np.ndarray | slice) -> "Table":
-        return Table(self.storage, self.spans[rows], self.keys[rows], self.fingerprint)
+    def select(self, rows: np.ndarray | slice) -> "ExampleTable":
+        return ExampleTable(self.storage, self.spans[rows], self.keys[rows], self.fingerprint)
 
-    def shares_prompts_with(self, other: "Table") -> np.ndarray:
+    def shares_prompts_with(self, other: "ExampleTable") -> np.ndarray:
         return np.asarray(np.isin(self.keys, other.keys).any(1))

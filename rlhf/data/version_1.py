@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.data.example import Example, text_of
-from rlhf.data.table import Table
+from rlhf.data.table import ExampleTable
 
 SETUP = {"split": "version 1"}
 """A resumed run is stored in the present format, and is known by this from then on."""
@@ -19,10 +19,10 @@ def made(record: Mapping[str, Any]) -> bool:
     return record.get("format_version") == 1 or SETUP.items() <= record.get("setup", {}).items()
 
 
-def split(train: Table, test: Table | None, limit: int) -> tuple[Table, Table]:
+def split(train: ExampleTable, test: ExampleTable | None, limit: int) -> tuple[ExampleTable, ExampleTable]:
     train, keys = _with_keys(train)
     if not limit:
-        return train, _with_keys(Table.of([]))[0]
+        return train, _with_keys(ExampleTable.of([]))[0]
     if test is None:
         distinct, counts = np.unique(keys, return_counts=True)
         enough = int(np.searchsorted(counts.cumsum(), limit)) + 1
@@ -33,7 +33,7 @@ def split(train: Table, test: Table | None, limit: int) -> tuple[Table, Table]:
     return train if seen.all() else train.select(~seen), test.select(slice(limit))
 
 
-def _with_keys(table: Table) -> tuple[Table, np.ndarray]:
+def _with_keys(table: ExampleTable) -> tuple[ExampleTable, np.ndarray]:
     keys, digest = [], hashlib.blake2b(digest_size=8)
     for example in table:
         keys.append(_prompt_key(example))

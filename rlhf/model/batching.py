@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from rlhf.group import Tokens, Unit, shared_length
 from rlhf.model.hardware import micro_batch_budget
 from rlhf.model.network import Network
+from rlhf.types import Tokens, Unit, shared_length
 
 
 def micro_batches(units: Sequence[Unit], budget: int, *, packed: bool) -> list[slice]:

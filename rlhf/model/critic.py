@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from rlhf.cluster import Cluster
-from rlhf.group import Continuation
+from rlhf.distributed.processes import Distributed
 from rlhf.model.network import Network
 from rlhf.model.scorer import Scorer
 from rlhf.model.sharding import shard_head
+from rlhf.types import Continuation
 
 
 class SharedCritic:
     """A linear head on the policy's last hidden states, so that one pass gives log-probs and values."""
 
-    def __init__(self, policy: Network, cluster: Cluster) -> None:
+    def __init__(self, policy: Network, distributed: Distributed) -> None:
         self.policy = policy
         self.trained = nn.utils.skip_init(nn.Linear, policy.head.projection.in_features, 1, device=policy.device)
         for weight in self.trained.parameters():
             nn.init.zeros_(weight)
-        if cluster.shards:
-            shard_head(self.trained, cluster.mesh)
+        if distributed.shards:
+            shard_head(self.trained, distributed.mesh)
 
     def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
         states = self.policy.states(continuations)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from classic.runtime.files import checksum
+from classic.runtime.system.files import checksum
 from rlhf.model.loading import Pretrained
 
 _WEIGHT_FILES = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from classic.runtime.errors import RunStopped
-from classic.runtime.terminal import say
+from classic.runtime.logging.terminal import say
 
 T = TypeVar("T")
 # On a CPU and on Apple's GPUs, torch raises a plain RuntimeError.

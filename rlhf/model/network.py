@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
-from rlhf.group import Continuation, Tokens
-from rlhf.model.activations import fewer_activations
-from rlhf.model.attention import AttentionShape, Layout
-from rlhf.model.head import Head
-from rlhf.model.layers import blocks_of, checkpoint_activations, linear_layers, weight_and_bias
-from rlhf.model.packing import pack
-from rlhf.model.precision import widened
+from rlhf.model.attention.interface import AttentionShape, Layout
+from rlhf.model.attention.packing import pack
+from rlhf.model.kernels.activations import fewer_activations
+from rlhf.model.kernels.head import Head
+from rlhf.model.kernels.layers import blocks_of, checkpoint_activations, linear_layers, weight_and_bias
+from rlhf.model.kernels.precision import widened
+from rlhf.types import Continuation, Tokens
 
 # These number their positions from just after the pad id, so a few of their position embeddings go unused.
 _ROBERTA_FAMILY = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xmod", "luke", "ibert")

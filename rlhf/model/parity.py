@@ -14,13 +14,13 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from classic.runtime.errors import first_line
-from rlhf.group import Continuation, Tokens
-from rlhf.model.attention import LAYOUT_ATTENTION, AttentionShape, Layer, key_dtype
-from rlhf.model.fused import fuse_layers
-from rlhf.model.layers import ADAPTER, linear_layers, use_fast_matmuls, use_fp32_residual
+from rlhf.model.attention.interface import LAYOUT_ATTENTION, AttentionShape, Layer, key_dtype
+from rlhf.model.attention.packing import Pack, pack
+from rlhf.model.kernels.fused import fuse_layers
+from rlhf.model.kernels.layers import ADAPTER, linear_layers, use_fast_matmuls, use_fp32_residual
 from rlhf.model.memory import is_out_of_memory
 from rlhf.model.network import Network
-from rlhf.model.packing import Pack, pack
+from rlhf.types import Continuation, Tokens
 
 Measure = Callable[[Network, Sequence[Continuation]], Tensor]
 

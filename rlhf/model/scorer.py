@@ -6,17 +6,17 @@ from dataclasses import replace
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from classic.runtime.seeding import seeded
-from rlhf.cluster import Cluster
+from classic.runtime.system.seeding import seeded
 from rlhf.config import TrainConfig
-from rlhf.group import Continuation, Tokens
-from rlhf.model.chat import Codec
-from rlhf.model.layers import use_fp32
+from rlhf.distributed.processes import Distributed
+from rlhf.model.chat.format import ChatFormat
+from rlhf.model.chat.templates import for_new_reward_model
+from rlhf.model.kernels.layers import use_fp32
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.parity import PROBE_TEXT, Measure
-from rlhf.model.templates import for_new_reward_model
-from rlhf.model.training import make_read_only, prepare, spread_over, storage_dtype
+from rlhf.model.preparing import make_read_only, prepare, shard, storage_dtype
+from rlhf.types import Continuation, Tokens
 
 _CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 _CROSS_ENCODER_NAMES = ("cross-encoder/", "rerank", "reward-model-deberta", "reward-model-electra")
@@ -33,25 +33,34 @@ def reads_text_pairs(pretrained: Pretrained) -> bool:
     return any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS) or any(map(name.__contains__, _CROSS_ENCODER_NAMES))
 
 
-def reward_codec(codec: Codec, pretrained: Pretrained) -> Codec:
+def reward_chat_format(chat_format: ChatFormat, pretrained: Pretrained) -> ChatFormat:
     """How `rlhf reward` encodes texts. A model that is a reward model already is read as it was trained."""
     if reads_text_pairs(pretrained):
-        return replace(codec, raw_text=True, text_pair=True)
-    return codec if pretrained.is_reward_model else for_new_reward_model(codec)
+        return replace(chat_format, raw_text=True, text_pair=True)
+    return chat_format if pretrained.is_reward_model else for_new_reward_model(chat_format)
 
 
 class Scorer:
     def __init__(
-        self, model: PreTrainedModel, codec: Codec, cluster: Cluster, trained_by: TrainConfig | None = None
+        self,
+        model: PreTrainedModel,
+        chat_format: ChatFormat,
+        distributed: Distributed,
+        trained_by: TrainConfig | None = None,
     ) -> None:
-        self.codec, self.is_decoder, self.has_new_head = codec, hasattr(model, "score"), False
+        self.chat_format, self.is_decoder, self.has_new_head = chat_format, hasattr(model, "score"), False
         self._pad = model.config.get_text_config().pad_token_id
         measure: Measure = Network.states
         if not self.is_decoder:  # An encoder's head runs inside it, and may need the tokens that end a text.
             model.float()
-            measure = lambda network, _: self._pooled(network, [codec.tokenizer.encode(PROBE_TEXT)])  # noqa: E731
+            measure = lambda network, _: self._pooled(network, [chat_format.tokenizer.encode(PROBE_TEXT)])  # noqa: E731
         self.network = prepare(
-            model, cluster.device, cluster.dtype, measure, tokenizer=codec.tokenizer, trained_by=trained_by
+            model,
+            distributed.device,
+            distributed.dtype,
+            measure,
+            tokenizer=chat_format.tokenizer,
+            trained_by=trained_by,
         )
         for layer in _head_layers(model):
             use_fp32(layer)  # Two close scores would round to a tie in half precision.
@@ -59,31 +68,33 @@ class Scorer:
             make_read_only(self.network)
 
     @classmethod
-    def trained(cls, pretrained: Pretrained, codec: Codec, cluster: Cluster) -> "Scorer":
-        return cls(pretrained.load(AutoModelForSequenceClassification, cluster.dtype), codec, cluster)
+    def trained(cls, pretrained: Pretrained, chat_format: ChatFormat, distributed: Distributed) -> "Scorer":
+        return cls(pretrained.load(AutoModelForSequenceClassification, distributed.dtype), chat_format, distributed)
 
     @classmethod
-    def trainable(cls, pretrained: Pretrained, codec: Codec, config: TrainConfig, cluster: Cluster) -> "Scorer":
+    def trainable(
+        cls, pretrained: Pretrained, chat_format: ChatFormat, config: TrainConfig, distributed: Distributed
+    ) -> "Scorer":
         """With one output. A reward model keeps its head; any other model gets one that starts at 0."""
         keeps_head = pretrained.is_reward_model
         with seeded(config.seed):
-            stored_in = storage_dtype(config, cluster.dtype)
+            stored_in = storage_dtype(config, distributed.dtype)
             model = pretrained.load(AutoModelForSequenceClassification, stored_in, new_head=not keeps_head)
-        scorer = cls(model, codec, cluster, config)
+        scorer = cls(model, chat_format, distributed, config)
         layers = _head_layers(model)
         for layer in layers:
             layer.requires_grad_(True)
         if not keeps_head:
             scorer.has_new_head = True
-            scorer.adopt(codec)
+            scorer.adopt(chat_format)
             for weight in layers[-1].parameters():
                 nn.init.zeros_(weight)
-        scorer.network = spread_over(cluster, scorer.network)
+        scorer.network = shard(distributed, scorer.network)
         return scorer
 
-    def adopt(self, codec: Codec) -> None:
+    def adopt(self, chat_format: ChatFormat) -> None:
         """Stock transformers finds the last token by the pad id, so a new model and its tokenizer must agree on one."""
-        self.codec, tokenizer = codec, codec.tokenizer
+        self.chat_format, tokenizer = chat_format, chat_format.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self._pad = self.network.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
@@ -97,8 +108,8 @@ class Scorer:
         """An encoder pools in its own way."""
         tokens, mask = encoder.pad(sequences, self._pad or 0)
         inputs = {"input_ids": tokens, "attention_mask": mask}
-        if self.codec.text_pair and "token_type_ids" in self.codec.tokenizer.model_input_names:
-            separators = (tokens == self.codec.tokenizer.sep_token_id).long()
+        if self.chat_format.text_pair and "token_type_ids" in self.chat_format.tokenizer.model_input_names:
+            separators = (tokens == self.chat_format.tokenizer.sep_token_id).long()
             inputs["token_type_ids"] = (separators.cumsum(1) > separators).long()  # 1 after the first separator
         with encoder.autocast():
             return encoder.whole_model(**inputs).logits.float()

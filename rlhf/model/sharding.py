@@ -13,12 +13,12 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from classic.runtime.errors import UserError
-from rlhf.model.layers import base_of, blocks_of, linear_layers
+from rlhf.model.kernels.layers import base_of, blocks_of, linear_layers
+from rlhf.model.kernels.precision import drop_rounded_copies, rounded
 from rlhf.model.network import Network
-from rlhf.model.precision import drop_rounded_copies, rounded
 
 
-def assembled(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The whole of a tensor that may be sharded. Every process must ask."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -39,7 +39,7 @@ def shard_head(head: nn.Module, mesh: DeviceMesh) -> None:
 class ShardedNetwork(Network):
     """Every process must make the same forward and backward calls on it, in the same order."""
 
-    hollow: Network
+    unsharded: Network
     """The model as it was before sharding. It holds weights only for a rollout, and for the export."""
     slices: list[Tensor]
 
@@ -59,7 +59,7 @@ class ShardedNetwork(Network):
             raise UserError(f"FSDP did not shard {type(model).__name__}. Run without it.")
         _empty(network)
         alike = {name: getattr(network, name) for name in ("dtype", "packed", "attention_shapes", "attends_in_blocks")}
-        return cls(model, **alike, shards=mesh.size(), hollow=network, slices=slices)
+        return cls(model, **alike, shards=mesh.size(), unsharded=network, slices=slices)
 
     def trunk(self, **inputs: Any) -> Any:
         self.model.reshard()  # or a pass without gradients would leave the root's weights as they were then
@@ -72,25 +72,25 @@ class ShardedNetwork(Network):
     @contextmanager
     def for_rollout(self) -> Iterator[Network]:
         """A whole copy, so that each process can decode at its own pace."""
-        bases = (base_of(layer) for layer in linear_layers(self.hollow.model.base_model))
+        bases = (base_of(layer) for layer in linear_layers(self.unsharded.model.base_model))
         narrowed = {base.weight for base in bases}
         for weight, whole in self._wholes():
             weight.data = rounded(whole, self.dtype) if weight in narrowed else whole
         try:
-            yield self.hollow
+            yield self.unsharded
         finally:
-            _empty(self.hollow)
+            _empty(self.unsharded)
 
     def for_export(self) -> Network:
         is_main = torch.distributed.get_rank() == 0
         for weight, whole in self._wholes():
             if is_main:
                 weight.data = whole.cpu()
-        return self.hollow
+        return self.unsharded
 
     def _wholes(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for weight, part in zip(self.hollow.model.parameters(), self.slices, strict=True):
-            yield weight, assembled(part.detach())
+        for weight, part in zip(self.unsharded.model.parameters(), self.slices, strict=True):
+            yield weight, full_tensor(part.detach())
 
 
 def _empty(network: Network) -> None:

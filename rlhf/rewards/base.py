@@ -7,7 +7,7 @@ from typing import Any
 
 from classic.runtime.errors import UserError
 from rlhf.data.example import Example, Message
-from rlhf.group import Tokens
+from rlhf.types import Tokens
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Reward(ABC):
         """Called once `check` has seen every row."""
 
     def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
-        """Figures for held-out evaluation, such as accuracy."""
+        """Metrics for held-out evaluation, such as accuracy."""
         return {}
 
 

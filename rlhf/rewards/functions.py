@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import name_of
-from classic.runtime.trust import remember
+from classic.runtime.logging.terminal import name_of
+from classic.runtime.run.trust import remember
 from rlhf.data.cells import brief
 from rlhf.data.columns import listing, normalise
 from rlhf.data.example import Example

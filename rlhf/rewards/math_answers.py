@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
+from classic.runtime.logging.terminal import say
 from rlhf.data.cells import brief, is_blank
 from rlhf.data.columns import listing
 from rlhf.data.example import Example

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from classic.runtime.errors import UserError
-from classic.runtime.signals import interruptible
+from classic.runtime.system.signals import interruptible
 from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
 from rlhf.rewards.base import Brevity, Finished, Reply, Reward, TrainerState
@@ -28,7 +28,7 @@ class Score:
     """The weighted sum of the parts that apply, or None if none does."""
     parts: dict[str, float | None]
 
-    def figures(self) -> dict[str, float | None]:
+    def metrics(self) -> dict[str, float | None]:
         """`reward`, and with several parts, each one before weighting."""
         parts = {f"reward/{name}": part for name, part in self.parts.items()} if len(self.parts) > 1 else {}
         return {"reward": self.total, **parts}

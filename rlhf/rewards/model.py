@@ -9,23 +9,23 @@ import torch
 
 from classic.runtime.config import json_object
 from classic.runtime.errors import UserError
-from classic.runtime.terminal import say
-from rlhf.cluster import Cluster
+from classic.runtime.logging.terminal import say
 from rlhf.config import ModelConfig
 from rlhf.data.columns import listing
 from rlhf.data.example import Example, assistant
-from rlhf.group import Continuation, Tokens
-from rlhf.lineage import Lineage
+from rlhf.distributed.processes import Distributed
 from rlhf.model.batching import MicroBatcher
-from rlhf.model.chat import Codec, date_of_run
-from rlhf.model.coverage import Forms, say_unused
+from rlhf.model.chat.coverage import Forms, say_unused
+from rlhf.model.chat.format import ChatFormat, date_of_run
+from rlhf.model.chat.views import SCORING
 from rlhf.model.fingerprint import fingerprint
+from rlhf.model.lineage import Lineage
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.memory import within_memory
 from rlhf.model.policy import Policy
 from rlhf.model.scorer import Scorer, reads_text_pairs
-from rlhf.model.views import SCORING
 from rlhf.rewards.base import Reply, Reward, TrainerState
+from rlhf.types import Continuation, Tokens
 
 
 class ModelReward(Reward):
@@ -55,9 +55,9 @@ class ModelReward(Reward):
         self.gives_probability = self.label is not None and described.problem_type != "regression"
         text_pair = reads_text_pairs(self.pretrained) if text_pair is None else text_pair
         arguments = json_object("template_kwargs", self.pretrained.training_record.get("template_kwargs", "{}"))
-        self.codec = Codec(self.pretrained.tokenizer(), text_pair, arguments, date_of_run(config), text_pair)
-        self.writes_the_date = self.codec.writes_the_date
-        self.forms = Forms(self.codec, SCORING, frozen=True)
+        self.chat_format = ChatFormat(self.pretrained.tokenizer(), text_pair, arguments, date_of_run(config), text_pair)
+        self.writes_the_date = self.chat_format.writes_the_date
+        self.forms = Forms(self.chat_format, SCORING, frozen=True)
         if text_pair:
             say(f"{self.name} is given the prompt and the reply as a pair of texts. To join them, write {shown}@text.")
 
@@ -78,7 +78,7 @@ class ModelReward(Reward):
         self.forms.add(example if example.replies else replace(example, replies=([assistant("Hello")],)))
 
     def finish_checks(self) -> None:
-        self.codec, findings = self.forms.best_template()
+        self.chat_format, findings = self.forms.best_template()
         if problem := next((finding.problem for finding in findings.values() if finding.problem), None):
             raise UserError(f"The reward model {self.name} cannot score {problem}")
         say_unused(findings.values(), f"The reward model {self.name}")
@@ -88,21 +88,21 @@ class ModelReward(Reward):
         model, theirs = self.scorer.network.model, policy.network
         return (
             self.scorer.is_decoder
-            and self.codec.tokenizer.get_vocab() == policy.codec.tokenizer.get_vocab()
+            and self.chat_format.tokenizer.get_vocab() == policy.chat_format.tokenizer.get_vocab()
             and model.get_input_embeddings().num_embeddings >= theirs.head.projection.out_features
             and self.scorer.network.context_length >= theirs.context_length
         )
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer.trained(self.pretrained, self.codec, Cluster(self.config))
+        return Scorer.trained(self.pretrained, self.chat_format, Distributed(self.config))
 
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
         """The one output, or the named one: a probability, unless it is a regression. None for too long a text."""
         network = self.scorer.network
-        sequences = [self.codec.scored_text(reply.example, reply.messages) for reply in replies]
-        limit = min(network.context_length, self.codec.tokenizer.model_max_length)
+        sequences = [self.chat_format.scored_text(reply.example, reply.messages) for reply in replies]
+        limit = min(network.context_length, self.chat_format.tokenizer.model_max_length)
         order = [index for index, tokens in enumerate(sequences) if len(tokens) <= limit]
         if too_long := len(replies) - len(order):
             say(f"{too_long} replies are longer than the {limit:,} tokens that {self.name} reads, and get no score.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlhf.group import Tokens
+from rlhf.types import Tokens
 
 _BLOCK = 128
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from tests.helpers import read_lines, without_times, write_lines
-from tests.llm.support import pairs, save_model, tiny_classifier
+from tests.rlhf.support import pairs, save_model, tiny_classifier
 
 REWARDS = """
 import random, zlib

@@ -16,7 +16,7 @@ _FORKS.set_forkserver_preload(
     [
         *(f"rlhf.algorithms.{name}" for name in ("grpo", "ppo", "reward", "sft", "dpo")),
         "classic.trainer",
-        "tests.llm.support",
+        "tests.rlhf.support",
         "transformers.models.llama.modeling_llama",
         "torch._dynamo",
     ]

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoTokenizer
 
 import rlhf
-from classic.runtime.secrets import REDACTED, redact
+from classic.runtime.run.secrets import REDACTED, redact
 from rlhf.cli import main
 from tests.helpers import refusal
-from tests.llm.support import pairs
+from tests.rlhf.support import pairs
 from tests.survival.jobs import RLHF, assert_identical, metrics, summary
 from tests.survival.processes import Child, command
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from classic.runtime import signals
+from classic.runtime.system import signals
 from rlhf.cli import main
 from tests.helpers import refusal
 from tests.survival.jobs import REWARDS, RLHF, assert_identical, metrics, summary

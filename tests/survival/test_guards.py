@@ -8,23 +8,23 @@ from torch import nn
 from torch.testing import assert_close
 
 from classic.optimiser import Adam
-from classic.runtime.checkpoints import Checkpoints
 from classic.runtime.errors import Diverged
-from rlhf.learner import Learner
-from tests.llm.support import objects, run_grpo, talkative_model, tiny_model
+from classic.runtime.run.checkpoints import Checkpoints
+from rlhf.training.optimizer import Optimizer
+from tests.rlhf.support import objects, run_grpo, talkative_model, tiny_model
 from tests.survival.jobs import RLHF, last_checkpoint, metrics, summary
 from tests.survival.processes import command
 
 
 def poison(monkeypatch, updates):
-    step, count = Learner.step, iter(range(1, 100))
+    step, count = Optimizer.step, iter(range(1, 100))
 
-    def poisoned(learner, lr):
+    def poisoned(optimizer, lr):
         if next(count) in updates:
-            next(iter(learner.gradients().values())).fill_(torch.nan)
-        return step(learner, lr)
+            next(iter(optimizer.gradients().values())).fill_(torch.nan)
+        return step(optimizer, lr)
 
-    monkeypatch.setattr(Learner, "step", poisoned)
+    monkeypatch.setattr(Optimizer, "step", poisoned)
 
 
 def test_one_bad_step_is_skipped_and_reported(monkeypatch, capsys):

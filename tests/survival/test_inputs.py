@@ -10,7 +10,7 @@ from benchmarks.tiny import tiny_model
 from classic.cli import main as classic
 from rlhf.cli import main
 from tests.helpers import read_lines, refusal, write_lines
-from tests.llm.support import pairs, save_model, tiny_classifier
+from tests.rlhf.support import pairs, save_model, tiny_classifier
 from tests.survival.jobs import RLHF, summary, weights
 from tests.survival.processes import command
 

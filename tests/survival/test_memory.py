@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from classic.runtime.errors import RunStopped
 from rlhf.model import hardware
 from rlhf.model.network import Network
-from rlhf.rollout.store import KVStore
+from rlhf.rollout.engine.store import KVStore
 from tests.helpers import read_lines
-from tests.llm.support import grpo_trainer, objects
+from tests.rlhf.support import grpo_trainer, objects
 from tests.survival.jobs import RLHF, metrics, weights
 from tests.survival.processes import command
 
@@ -63,17 +63,17 @@ def test_activation_checkpointing_is_the_last_resort(monkeypatch, capsys):
 
 def test_activation_checkpointing_is_chosen_when_one_sequence_would_not_fit(monkeypatch):
     trainer = grpo_trainer()
-    trainer.advance()
+    trainer.train_step()
     assert not trainer.network.recomputes
     monkeypatch.setattr(hardware, "spare_bytes", lambda _: 100_000)
-    trainer.advance()
+    trainer.train_step()
     assert trainer.network.recomputes
 
 
 def test_when_nothing_helps_the_run_says_what_to_change(monkeypatch):
     fail_when(monkeypatch, lambda *_: True)
     with pytest.raises(RunStopped, match="--max-new-tokens"):
-        grpo_trainer().advance()
+        grpo_trainer().train_step()
 
 
 def test_a_rollout_is_retried_with_fewer_rows(monkeypatch, capsys):
@@ -100,7 +100,7 @@ def test_steps_leave_nothing_behind():
 
     def held_after(steps):
         for _ in range(steps):
-            trainer.advance()
+            trainer.train_step()
         gc.collect()
         return sum(type(each) is torch.Tensor for each in gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
@@ -116,7 +116,7 @@ def test_a_prompt_is_computed_once_however_large_its_group():
     def operations(group_size):
         trainer = grpo_trainer(objects(data=[{"prompt": "word " * 80}]), prompts_per_step=1, group_size=group_size)
         with FlopCounterMode(display=False) as counter:
-            trainer.advance()
+            trainer.train_step()
         return counter.get_total_flops()
 
     assert operations(20) < 1.5 * operations(2)

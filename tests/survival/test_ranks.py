@@ -13,11 +13,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
-from rlhf.learner import Learner
-from rlhf.loss_scale import LossScale
-from rlhf.model.sharding import assembled
+from rlhf.model.sharding import full_tensor
+from rlhf.training.loss_scale import LossScale
+from rlhf.training.optimizer import Optimizer
 from tests.helpers import ROOT, read_lines
-from tests.llm.support import save_model, talkative_model, tiny_classifier
+from tests.rlhf.support import save_model, talkative_model, tiny_classifier
 from tests.survival.jobs import RLHF, last_checkpoint, metrics, summary, weights
 from tests.survival.processes import LOOPBACK, Child, command, free_port, ranks, succeed
 
@@ -39,20 +39,22 @@ CASES = {
 
 def watched(words, out):
     """Run the command, and keep each update's gradient and this process's share of the weights after it."""
-    seen, step = [], Learner.step
+    seen, step = [], Optimizer.step
 
-    def watched_step(learner, lr):
-        gradients = {name: assembled(each).clone() for name, each in learner.gradients().items()}
-        for gradient in () if learner.cluster.shards else gradients.values():
-            learner.cluster.add_up(gradient)
-        norm = step(learner, lr)
-        held = {name: each.to_local() if isinstance(each, DTensor) else each for name, each in learner.weights.items()}
+    def watched_step(optimizer, lr):
+        gradients = {name: full_tensor(each).clone() for name, each in optimizer.gradients().items()}
+        for gradient in () if optimizer.distributed.shards else gradients.values():
+            optimizer.distributed.all_reduce(gradient)
+        norm = step(optimizer, lr)
+        held = {
+            name: each.to_local() if isinstance(each, DTensor) else each for name, each in optimizer.weights.items()
+        }
         seen.append({"gradients": gradients, "held": {name: each.detach().clone() for name, each in held.items()}})
         return norm
 
-    Learner.step = watched_step
+    Optimizer.step = watched_step
     command([*words, "--out", out])
-    Learner.step = step
+    Optimizer.step = step
     torch.save(seen, f"{out}-{os.environ.get('RANK', 0)}.pt")
 
 

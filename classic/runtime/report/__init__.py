@@ -10,9 +10,9 @@ SIGNATURE = '<meta name="generator" content="tandem-rl">'
 
 def write_report(config: ReportConfig) -> Path:
     """Write the report of one run, or of several side by side, and return its path."""
-    from classic.runtime.files import replacing  # not at the top: --help needs none of these
     from classic.runtime.report.page import render
     from classic.runtime.report.runs import find_runs
+    from classic.runtime.system.files import replacing  # not at the top: --help needs none of these
 
     folders = [Path(each).expanduser() for each in config.runs]
     page = render(find_runs(folders))

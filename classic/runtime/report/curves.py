@@ -1,4 +1,4 @@
-"""The charts of figures over the course of training."""
+"""The charts of metrics over the course of training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The rows behind a run's figures: replies before and after, whole groups, and a reward model's mistakes."""
+"""The rows behind a run's metrics: replies before and after, whole groups, and a reward model's mistakes."""
 
 import json
 from collections import deque
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from classic.runtime.logging.terminal import describe
 from classic.runtime.report.charts import Chart, Series
 from classic.runtime.report.runs import StoredRun
 from classic.runtime.statistics import Calibration
-from classic.runtime.terminal import describe
 
 _FIRST_ROWS, _MISTAKES, _MOST_DOTS = 4, 5, 400
 
 Row = dict[str, Any]
 
 
-class Reply(NamedTuple):
+class ShownReply(NamedTuple):
     label: str
     text: str
 
@@ -30,7 +30,7 @@ class Exhibit:
 
     title: str
     prompt: str
-    replies: list[Reply]
+    replies: list[ShownReply]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _plain_replies(rows: Sequence[tuple[Row, Row]]) -> list[Exhibit]:
         Exhibit(
             f"Held-out prompt {number}",
             _text(old["prompt"]),
-            [Reply("before", old["model_reply"]), Reply("after", new["model_reply"])],
+            [ShownReply("before", old["model_reply"]), ShownReply("after", new["model_reply"])],
         )
         for number, (old, new) in enumerate(written, 1)
     ]
@@ -104,7 +104,7 @@ def _mistakes(pairs: Sequence[Row]) -> list[Exhibit]:
         Exhibit(
             f"The rejected reply is ahead by {-_lead(row):.3g}",
             _text(row["prompt"]),
-            [Reply(describe({side: row["scores"][side]}), _text(row[side])) for side in ("chosen", "rejected")],
+            [ShownReply(describe({side: row["scores"][side]}), _text(row[side])) for side in ("chosen", "rejected")],
         )
         for row in wrong[:_MISTAKES]
     ]
@@ -138,9 +138,9 @@ def _lead(row: Row) -> float:
     return row["scores"]["chosen"] - row["scores"]["rejected"]
 
 
-def _reply(row: Row, label: str = "") -> Reply:
-    figures = describe({name: row.get(name) for name in ("reward", "judge", "tokens")})
-    return Reply(f"{label}  {figures}{'' if row['finished'] else '  cut off'}".strip(), row["completion"])
+def _reply(row: Row, label: str = "") -> ShownReply:
+    metrics = describe({name: row.get(name) for name in ("reward", "judge", "tokens")})
+    return ShownReply(f"{label}  {metrics}{'' if row['finished'] else '  cut off'}".strip(), row["completion"])
 
 
 def _text(messages: str | list[Row]) -> str:

@@ -6,13 +6,13 @@ from functools import cache
 
 import jinja2
 
+from classic.runtime.logging.terminal import number, printable
 from classic.runtime.report import SIGNATURE
 from classic.runtime.report.curves import curves
+from classic.runtime.report.diagnostics import diagnostics
 from classic.runtime.report.examples import Examples
-from classic.runtime.report.findings import findings
 from classic.runtime.report.ranking import rankings
 from classic.runtime.report.runs import Family
-from classic.runtime.terminal import number, printable
 
 MOST_CHARACTERS = 4000
 
@@ -28,7 +28,7 @@ def render(families: Sequence[Family]) -> str:
         charts=curves(families),
         rankings=rankings(families),
         settings=differing if len(runs) > 1 else list(names),
-        findings=findings,
+        diagnostics=diagnostics,
         examples_of=Examples.of,
     )
     return printable(page)

@@ -41,7 +41,7 @@ def rankings(families: Sequence[Family]) -> list[Ranking]:
 
 
 def _test_of(run: StoredRun, figure: str) -> str:
-    """All that has to be the same for two runs' figures to be comparable."""
+    """All that has to be the same for two runs' metrics to be comparable."""
     settings, setup = run.settings, run.record.get("setup", {})
     test = [settings.get(name) for name in ("env", "env_kwargs", "max_episode_steps", "max_new_tokens")]
     test += [

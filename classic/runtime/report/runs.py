@@ -12,7 +12,7 @@ from typing import Any
 
 from classic.runtime.config import read_record, settings_as_used
 from classic.runtime.errors import UserError
-from classic.runtime.files import read_lines
+from classic.runtime.system.files import read_lines
 from classic.runtime.verdict import no_verdict
 
 

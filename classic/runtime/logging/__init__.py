@@ -1,0 +1,1 @@
+"""What a run tells people: the terminal, progress, trackers and timing."""

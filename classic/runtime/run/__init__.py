@@ -1,0 +1,1 @@
+"""The life of a run, and the folder that it leaves."""

@@ -1,0 +1,1 @@
+"""The operating system and the processes: files, signals, seeds and ranks."""

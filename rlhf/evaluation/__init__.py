@@ -1,0 +1,1 @@
+"""Measuring a model: held-out metrics, comparisons, and the commands that look at one."""

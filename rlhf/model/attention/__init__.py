@@ -1,0 +1,1 @@
+"""Attention over packs of sequences that share their prefixes."""

@@ -1,0 +1,1 @@
+"""Faster or leaner forms of a stock model's layers, with the same results."""

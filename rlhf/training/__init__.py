@@ -1,0 +1,1 @@
+"""What the algorithms are built from: the engine, the optimiser, and the online and offline trainers."""

@@ -1,0 +1,177 @@
+"""What the trainers share: an optimiser, a engine for each step's work, and the export."""
+
+import dataclasses
+import json
+import math
+import zlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from classic.runtime.logging.terminal import say
+from classic.runtime.overrides import Advantages, PolicyLoss
+from classic.runtime.run.resuming import earlier_record
+from classic.runtime.run.secrets import redact
+from classic.runtime.run.trainer import Callback, Outcome, Rows, Trainer
+from classic.runtime.verdict import Comparison, column, verdict
+from rlhf.config import ModelConfig, TrainConfig
+from rlhf.data import version_1
+from rlhf.data.sources import DataSource
+from rlhf.data.table import ExampleTable
+from rlhf.distributed.processes import Distributed
+from rlhf.evaluation import advice
+from rlhf.model.batching import MicroBatcher
+from rlhf.model.chat.format import ChatFormat
+from rlhf.model.kernels.precision import dtype_name
+from rlhf.model.lineage import Lineage
+from rlhf.model.loading import ModelSource, Pretrained
+from rlhf.model.network import Network
+from rlhf.model.preparing import export_model
+from rlhf.rewards.mix import RewardSources
+from rlhf.training.engine import Engine
+from rlhf.training.optimizer import Optimizer
+
+
+class Inputs(TypedDict, total=False):
+    """Objects that take the place of a config's names, and functions that only Python can give."""
+
+    model: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    data: DataSource
+    eval_data: DataSource
+    reward: RewardSources
+    judge: RewardSources
+    callbacks: Sequence[Callback]
+    advantages: Advantages
+    policy_loss: PolicyLoss
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: ExampleTable
+    held_out: ExampleTable
+    inherited: Lineage
+    """What the model and its rewards were trained on before this run."""
+
+
+def pretrained_model(config: ModelConfig, inputs: Inputs) -> Pretrained:
+    return Pretrained(inputs.get("model", config.model), config.trust_remote_code)
+
+
+class ModelTrainer(Trainer):
+    annealing_steps: int
+    """Where the learning rate would reach 0, with --anneal-lr."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        distributed: Distributed,
+        data: Data,
+        chat_format: ChatFormat,
+        network: Network,
+        *others: Network | nn.Module,
+    ) -> None:
+        """`network` is exported. The `others` are trained beside it."""
+        self.config, self.distributed, self.data, self.chat_format, self.network = (
+            config,
+            distributed,
+            data,
+            chat_format,
+            network,
+        )
+        self.exports_best = config.export_best
+        self.lineage = Lineage.joined([data.inherited, Lineage.of_rows(data.train)])
+        is_version_1 = version_1.made(earlier_record(config))
+        self.is_untouched = ~self.lineage.has_seen(data.held_out)
+        # Every other prompt picks the best checkpoint, which leaves the rest to judge it. Version 1 picked on all.
+        self.picks = (np.unique(data.held_out.prompt_keys, return_inverse=True)[1] % 2 == 0) | is_version_1
+        self.judges = self.is_untouched & ~(self.picks & config.export_best)
+        if config.export_best:  # To the export, being picked on a prompt is being trained on it.
+            self.lineage = Lineage.joined([self.lineage, Lineage.of_rows(data.held_out.select(self.picks))])
+        networks = [each for each in (network, *others) if isinstance(each, Network)]
+        if config.activation_checkpointing:
+            for each in networks:
+                each.recompute_activations()
+        modules = [each.model if isinstance(each, Network) else each for each in (network, *others)]
+        self.optimizer = Optimizer(modules, config, distributed)
+        self.engine = Engine(distributed, networks, self.optimizer, MicroBatcher(config.micro_batch_tokens))
+        prompt_format = (
+            chat_format.raw_text,
+            chat_format.template_kwargs,
+            chat_format.tokenizer.chat_template,
+            len(chat_format.tokenizer),
+        )
+        self.setup = {
+            "data": data.train.description,
+            "held_out_data": data.held_out.description,
+            "held_out_prompts": f"{zlib.crc32(data.held_out.prompt_keys.tobytes()):08x}",
+            "prompt_format": f"{zlib.crc32(json.dumps(prompt_format).encode()):08x}",
+            "lr": config.learning_rate,
+            "dtype": dtype_name(distributed.dtype),
+            "path": "fast" if network.packed else "stock",
+        }
+        self.setup |= version_1.SETUP if is_version_1 else {}
+        if chat_format.writes_the_date:
+            self.setup["template_date"] = chat_format.date.isoformat()
+        if distributed.size > 1:
+            layout = "a shard of every weight (FSDP2)" if distributed.shards else "a whole model"
+            say(f"{distributed.size} processes, each with {layout}.")
+
+    def descend(self) -> float:
+        """Take the optimiser's step on the gradients so far, and return their norm."""
+        remaining = 1 - self.step / self.annealing_steps if self.config.anneal_lr else 1
+        return self.optimizer.step(self.config.learning_rate * remaining)
+
+    @abstractmethod
+    def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
+        """What two evaluations of the same rows show, with the figure that decides the verdict first."""
+
+    def compare_on(self, chosen: np.ndarray, before: Rows, after: Rows) -> list[Comparison]:
+        if not before or not after or not chosen.any():
+            return []
+        old, new = (list(compress(each, chosen)) for each in (before, after))
+        return self.compare(old, new, self.data.held_out.prompt_keys[chosen])
+
+    def merit(self, evaluation: Outcome) -> float:
+        if not (found := self.compare_on(self.picks, evaluation.rows, evaluation.rows)):
+            return -math.inf
+        return -found[0].after if found[0].figure == "loss" else found[0].after
+
+    def sensitivity(self, before: Rows) -> str:
+        if not (found := self.compare_on(self.judges, before, before)):
+            return ""
+        return advice.sensitivity(found[0].figure, column(before, found[0].figure), found[0].count)
+
+    def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
+        if len(self.judges) and not self.judges.any():
+            used = "picked the checkpoint" if self.is_untouched.any() else "were trained on"
+            flaw = f"These prompts {used}, so that says nothing of new ones. Give others to `rlhf eval`."
+            return verdict(self.compare_on(~self.judges, before, after), flaw)
+        found = self.compare_on(self.judges, before, after)
+        return verdict(found, advice=" ".join(filter(None, [*self.remarks(before), advice.next_step(found)])))
+
+    def remarks(self, before: Rows) -> list[str]:
+        """What a reader of the verdict has to know."""
+        return ["The other half of the held-out prompts picked the checkpoint."] if self.exports_best else []
+
+    def prepare_export(self) -> None:
+        self.network = self.network.for_export()
+
+    def export(self, folder: Path) -> None:
+        export_model(self.network, folder)
+        self.chat_format.tokenizer.save_pretrained(folder)
+        arguments = redact(json.dumps(self.chat_format.template_kwargs))
+        prompt_format = {"raw_text": self.chat_format.raw_text, "template_kwargs": arguments}
+        self.lineage.save(folder, prompt_format | {"prompt_suffix": redact(self.config.prompt_suffix)})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learner": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["learner"])
