@@ -123,12 +123,13 @@ def measure_speed(small: bool) -> dict[str, Any]:
 
     first_kl = trainer.train_step().metrics["kl"]  # This step is the warm-up, which compiles and records.
     groups, rollout_seconds = _timed(device, trainer.rollout)
-    metrics, update_seconds = _timed(device, lambda: trainer.update(groups))
+    trainer.sample_groups = lambda: groups  # type: ignore[method-assign]
+    metrics, update_seconds = _timed(device, lambda: trainer.train_step().metrics)
     peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None
     trainer.collector.sampler.stop_keeping()
 
-    lengths = [[len(sample.reply.tokens) for sample in group] for group in groups]
-    prompt = groups[0][0].continuation.prompt
+    lengths = [[len(sample.tokens) for sample in group] for group in groups]
+    prompt = groups[0][0].turns[0].prompt
     tokens, longest, weights = sum(map(sum, lengths)), max(map(max, lengths)), stock.num_parameters()
     # Every decode step reads the weights, each running group's prompt, and each running row's own keys and values.
     tokens_read = sum(max(group) * len(prompt) + sum(length**2 / 2 for length in group) for group in lengths)

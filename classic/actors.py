@@ -9,7 +9,8 @@ from torch import Generator, Tensor, nn
 
 from classic.distributions import Categorical, Gaussian, normal_like, squashed_gaussian
 from classic.envs.task import Task
-from classic.networks import MLP, join, tanh_slope
+from classic.networks import MLP, tanh_slope
+from classic.runtime.kernels.private import flatten
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _CLAMP_SLOPE = torch.ops.aten.hardtanh_backward.default
@@ -70,7 +71,7 @@ class SquashedActor(nn.Module):
         # With a = tanh(μ + σ ε): ∂a/∂μ = 1 − a², ∂ log π/∂μ = 2a, and log π also has a term −log σ.
         for_mean = tanh_slope(-slopes, actions).add_(actions, alpha=2 * bonus)
         for_log_std = _CLAMP_SLOPE(log_std.exp().mul_(noise).mul_(for_mean).sub_(bonus), log_std, *_LOG_STD_RANGE)
-        return join(self.body.weight_gradients(activations, torch.cat([for_mean, for_log_std], 1).div_(count)))
+        return flatten(self.body.weight_gradients(activations, torch.cat([for_mean, for_log_std], 1).div_(count)))
 
     def explore(self, outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Sample actions, given the body's outputs."""

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from classic.core.value import value_loss, value_slope
 from classic.envs.task import Task
-from classic.networks import MLP, flatten_weights, frozen_copy, join
+from classic.networks import MLP, flatten_weights, frozen_copy
 from classic.optimiser import Adam
+from classic.runtime.kernels.private import flatten
 
 
 class Critics(nn.Module):
@@ -53,7 +54,7 @@ class Critics(nn.Module):
             *activations, values = critic.activations(inputs)
             losses.append(value_loss(values, targets))
             gradients += critic.weight_gradients(activations, value_slope(values, targets).div_(len(values)))
-        return {"loss": reduce(torch.add, losses), "grad_norm": self.optimiser.step(join(gradients), lr)}
+        return {"loss": reduce(torch.add, losses), "grad_norm": self.optimiser.step(flatten(gradients), lr)}
 
     def move_targets(self, tau: float) -> None:
         """Polyak averaging."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from classic.runtime.kernels.matmul import addmm_relu, matrix_products
+from classic.runtime.kernels.private import flatten
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-join = torch._utils._flatten_dense_tensors  # flatten and concatenate, in one call
 tanh_slope = torch.ops.aten.tanh_backward.default  # g, y → g (1 − y²)
 _RELU_SLOPE = torch.ops.aten.threshold_backward.default
 
@@ -43,7 +43,7 @@ class MLP(nn.Module):
             for each in linears:
                 nn.init.orthogonal_(each.weight, output_gain if each is linears[-1] else math.sqrt(2))
                 nn.init.zeros_(each.bias)
-        self.vector = nn.Parameter(join([part for each in linears for part in (each.weight.T, each.bias)]))
+        self.vector = nn.Parameter(flatten([part for each in linears for part in (each.weight.T, each.bias)]))
         self.mm, self.addmm = matrix_products(max(i * o for i, o in pairwise(sizes)))
         self._most_numpy_rows = 2**19 // max(sizes) ** 2
         self._layers: list[Layer] = []
@@ -125,7 +125,7 @@ class _Backpropagation(torch.autograd.Function):
         for_inputs, for_weights, _ = ctx.needs_input_grad
         return (
             ctx.network.input_gradient(ctx.activations, grad) if for_inputs else None,
-            join(ctx.network.weight_gradients(ctx.activations, grad)) if for_weights else None,
+            flatten(ctx.network.weight_gradients(ctx.activations, grad)) if for_weights else None,
             None,
         )
 
@@ -151,4 +151,4 @@ def flatten_weights(*networks: nn.Module) -> Tensor:
 
 
 def flat_gradient(loss: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
-    return join(torch.autograd.grad(loss, weights, **options))
+    return flatten(torch.autograd.grad(loss, weights, **options))

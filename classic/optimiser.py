@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from classic.networks import flatten_weights, join
+from classic.networks import flatten_weights
+from classic.runtime.kernels.private import adam_step, flatten, gradients_of_mean
 from classic.runtime.system.guards import GradientGuard
-
-_ENGINE = torch.autograd.Variable._execution_engine
 
 
 class Adam:
@@ -23,10 +22,7 @@ class Adam:
 
     def minimise(self, losses: Tensor, lr: float) -> float:
         """Take a step on the mean of the losses, and return the gradient's norm before clipping."""
-        # `torch.autograd.grad(losses.mean(), weights)`, less the checks and the node for the mean.
-        shares = torch.full_like(losses, 1 / losses.numel())
-        parts = _ENGINE.run_backward((losses,), (shares,), False, False, self.weights, False, accumulate_grad=False)
-        return self.step(join(parts), lr)
+        return self.step(flatten(gradients_of_mean(losses, self.weights)), lr)
 
     def step(self, gradient: Tensor, lr: float) -> float:
         """The same, given the gradient as one vector, which this may change."""
@@ -35,17 +31,7 @@ class Adam:
             return norm
         if norm > self.max_grad_norm:
             gradient *= self.max_grad_norm / (norm + 1e-6)
-        # The kernel behind `torch.optim.Adam(fused=True)`.
-        torch._fused_adam_(
-            *([self.flat], [gradient], [self.mean], [self.square], [], [self.count.add_(1)]),
-            lr=lr,
-            beta1=0.9,
-            beta2=0.999,
-            weight_decay=0.0,
-            eps=self.eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        adam_step(self.flat, gradient, self.mean, self.square, self.count, lr, self.eps)
         return norm
 
     def state_dict(self) -> dict[str, Any]:

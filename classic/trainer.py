@@ -20,6 +20,7 @@ from classic.envs.vector import Envs
 from classic.evaluation import assess, interval_of, play
 from classic.loops import OffPolicyLoop, OnPolicyLoop
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.hooks import Extras
 from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Overrides
 from classic.runtime.run.trainer import Metrics, Outcome, Rows, Trainer
@@ -112,6 +113,9 @@ class ClassicTrainer(Trainer):
     def assess(self) -> Outcome:
         episodes = self.config.eval_episodes
         return assess(self.algorithm.policy, episodes, self.config.seed) if episodes else Outcome({})
+
+    def callback_extras(self) -> Extras:
+        return {"model": lambda: self.algorithm.policy}
 
     def merit(self, evaluation: Outcome) -> float:
         return float(evaluation.metrics["return"])

@@ -5,13 +5,15 @@ from classic.runtime.config import ReportConfig
 from classic.runtime.errors import StopTraining, UserError
 from classic.runtime.logging.terminal import say
 from classic.runtime.report import write_report as report
-from rlhf.api import bundled_data, chat, device_of, dpo, evaluate, grpo, ppo, read_data, reward, score, sft
+from rlhf.api import bundled_data, chat, device_of, dpo, evaluate, grpo, ppo, read_data, reward, score, sft, train
 from rlhf.config import (
     ChatConfig,
     DataConfig,
     DPOConfig,
     EvalConfig,
     GRPOConfig,
+    OfflineConfig,
+    OnlineConfig,
     PPOConfig,
     PreviewConfig,
     RewardConfig,
@@ -25,6 +27,8 @@ __all__ = [
     "DataConfig",
     "EvalConfig",
     "GRPOConfig",
+    "OfflineConfig",
+    "OnlineConfig",
     "PPOConfig",
     "PreviewConfig",
     "ReportConfig",
@@ -48,4 +52,5 @@ __all__ = [
     "say",
     "score",
     "sft",
+    "train",
 ]

@@ -6,7 +6,7 @@ changed: the trained model is in the folder `run.model`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib import resources
 from itertools import islice
@@ -41,66 +41,68 @@ if TYPE_CHECKING:
     from rlhf.evaluation.command import EvalInputs
     from rlhf.model.loading import ModelSource
     from rlhf.rewards.mix import RewardSources
-    from rlhf.training.trainer import Inputs
+    from rlhf.training.trainer import Inputs, ModelTrainer
 
 
 def grpo(config: GRPOConfig, **inputs: Unpack[Inputs]) -> Run:
     """Fine-tune against a reward with GRPO, or one of its variants."""
     from rlhf.algorithms.grpo import GRPO
 
-    return _train("grpo", GRPO, config, inputs)
+    return train(GRPO, config, **inputs)
 
 
 def ppo(config: PPOConfig, **inputs: Unpack[Inputs]) -> Run:
     """Fine-tune against a reward with PPO."""
     from rlhf.algorithms.ppo import PPO
 
-    return _train("ppo", PPO, config, inputs)
+    return train(PPO, config, **inputs)
 
 
 def reward(config: RewardConfig, **inputs: Unpack[Inputs]) -> Run:
     """Train a reward model on preference pairs."""
     from rlhf.algorithms.reward import RewardModel
 
-    return _train("reward", RewardModel, config, inputs)
+    return train(RewardModel, config, **inputs)
 
 
 def sft(config: SFTConfig, **inputs: Unpack[Inputs]) -> Run:
     """Fine-tune on demonstrations."""
     from rlhf.algorithms.sft import SFT
 
-    return _train("sft", SFT, config, inputs)
+    return train(SFT, config, **inputs)
 
 
 def dpo(config: DPOConfig, **inputs: Unpack[Inputs]) -> Run:
     """Fine-tune on preference pairs, with no reward model."""
     from rlhf.algorithms.dpo import DPO
 
-    return _train("dpo", DPO, config, inputs)
+    return train(DPO, config, **inputs)
 
 
-def _train(command: str, trainer: Callable[..., Trainer], config: TrainConfig, inputs: Inputs) -> Run:
+def train(trainer: type[ModelTrainer], config: TrainConfig, **inputs: Unpack[Inputs]) -> Run:
+    """Run any trainer class, your own included, with a run folder, checkpoints, evaluation and a verdict."""
     from classic.runtime.errors import RunStopped
-    from classic.runtime.run.loop import train
+    from classic.runtime.run import loop
     from rlhf.distributed.processes import Distributed
     from rlhf.model.fingerprint import fingerprint
     from rlhf.model.loading import Pretrained
     from rlhf.model.memory import is_out_of_memory
 
+    command = trainer.command or trainer.__name__.lower()
     online = ("reward", "judge", "advantages", "policy_loss") if isinstance(config, OnlineConfig) else ()
     given = _given(command, inputs, ("model", "tokenizer", "data", "eval_data", "callbacks", *online))
     config = _as_first_run(config)
     distributed = Distributed(config)
 
     def build() -> Trainer:
-        built = trainer(config, distributed, given)
+        built = trainer(config, distributed, given)  # type: ignore[call-arg]
         built.setup |= {GIVEN + name: _recorded(name, each) for name, each in given.items() if hasattr(config, name)}
         built.setup["base_model"] = fingerprint(Pretrained(given.get("model", config.model), config.trust_remote_code))
         return built
 
     try:
         with distributed.together():
-            return train(f"rlhf {command}", config, build, inputs.get("callbacks") or (), distributed)
+            return loop.train(f"rlhf {command}", config, build, inputs.get("callbacks") or (), distributed)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -193,10 +195,11 @@ def score(
     config: ScoreConfig, *, data: DataSource | None = None, reward: RewardSources | None = None
 ) -> Iterator[dict[str, float | None]]:
     """`{"reward": x}` for each row with a completion, or `{"chosen": x, "rejected": y}` for each pair."""
-    from rlhf.data.example import Message, text_of
+    from rlhf.data.example import Example, Message, text_of
     from rlhf.data.intake import read_replies
-    from rlhf.rewards.base import NoTokens, Reply
+    from rlhf.rewards.base import NoTokens
     from rlhf.rewards.mix import RewardMix
+    from rlhf.types import Completion, Trajectory
 
     rewards = RewardMix(config.reward if reward is None else reward, config)
     table = read_replies(config, data)
@@ -207,12 +210,13 @@ def score(
 
         tokenizer = Pretrained(config.model, config.trust_remote_code).tokenizer()
 
-    def tokens(reply: list[Message]) -> list[int]:
-        return tokenizer.encode(text_of(reply), add_special_tokens=False) if tokenizer else NoTokens()
+    def as_trajectory(example: Example, reply: list[Message]) -> Trajectory:
+        tokens = tokenizer.encode(text_of(reply), add_special_tokens=False) if tokenizer else NoTokens()
+        return Trajectory(example, [Completion([], tokens, finished=True)], reply)
 
     examples = iter(table)
     while batch := list(islice(examples, 256)):
-        scores = iter(rewards.score([Reply(each, reply, tokens(reply)) for each in batch for reply in each.replies]))
+        scored = iter(rewards.score([as_trajectory(each, reply) for each in batch for reply in each.replies]))
         for example in batch:
             names = ("chosen", "rejected") if len(example.replies) == 2 else ("reward",)
-            yield {name: next(scores).total for name in names}
+            yield {name: next(scored).reward for name in names}

@@ -1,21 +1,24 @@
-"""The unit of data: a group is a prompt and its continuations, kept side by side in a list."""
+"""The types that pass between the sampler, the rewards and the algorithms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.data.example import Example, Message, text_of
 
 Tokens = list[int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Continuation:
-    """Tokens to be scored, after a prompt. What continuations have in common is computed once."""
+    """Tokens to be scored after a prompt. Prefixes that continuations have in common are computed once."""
 
     prompt: Tokens
     tokens: Tokens
 
     @classmethod
     def after(cls, sequence: Tokens) -> "Continuation":
-        """Asks for the state at the end of a sequence: the one that would predict a further token."""
+        """Asks for the hidden state at the end of a sequence, which is the one that would predict a further token."""
         return cls(sequence, [0])
 
     @property
@@ -31,7 +34,65 @@ Unit = list[Continuation]
 """Continuations that one term of a loss needs together, such as the two sides of a pair."""
 
 
+@dataclass
+class Completion(Continuation):
+    """A continuation that was sampled. Its tokens include the stop token."""
+
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's log-prob of each token."""
+    finished: bool = False
+    """Whether it ended with a stop token, and was not cut off."""
+
+
+@dataclass
+class Trajectory:
+    """One attempt at one example: the model's turns as tokens and as messages, and their reward once it is scored."""
+
+    example: Example
+    turns: list[Completion]
+    messages: list[Message]
+    reward: float | None = None
+    """The weighted sum of the parts that apply. It is None if none does."""
+    reward_parts: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> Tokens:
+        """All that the model wrote."""
+        return sum((turn.tokens for turn in self.turns[1:]), self.turns[0].tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.turns[-1].finished
+
+    @property
+    def text(self) -> str:
+        """The content of the last message."""
+        return self.messages[-1]["content"]
+
+    @property
+    def answer(self) -> str:
+        """The text from the start of any prefill, without its reasoning. Reasoning that is not closed leaves none."""
+        text = self.example.answered(self.messages)[-1]["content"].rpartition("</think>")[2]
+        return text.partition("<think>")[0]
+
+    def as_row(self) -> dict[str, Any]:
+        """As it is logged. Where a reward has several parts, each is there before weighting."""
+        parts = self.reward_parts if len(self.reward_parts) > 1 else {}
+        return {
+            "prompt": self.example.given_prompt,
+            "completion": text_of(self.messages),
+            "reward": self.reward,
+            **{f"reward/{name}": part for name, part in parts.items()},
+            "finished": self.finished,
+            "tokens": len(self.tokens),
+        }
+
+
+Group = list[Trajectory]
+"""Attempts at the same example."""
+
+
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many tokens two sequences begin with in common."""
+    """The length of the prefix that two sequences have in common."""
     differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -10,8 +10,9 @@ from classic.algorithms.base import Algorithm, Metrics
 from classic.batch import Batch
 from classic.core.returns import td_target
 from classic.critics import Critics
-from classic.networks import MLP, flatten_weights, frozen_copy, join, tanh_slope
+from classic.networks import MLP, flatten_weights, frozen_copy, tanh_slope
 from classic.optimiser import Adam
+from classic.runtime.kernels.private import flatten
 
 
 class DDPG(Algorithm[Any]):
@@ -50,7 +51,7 @@ class DDPG(Algorithm[Any]):
         actions = outputs.tanh()
         values, slopes = self.critics.values_and_slopes(batch.observations, actions, first_only=True)
         for_outputs = tanh_slope(slopes, actions).div_(-len(actions))
-        self.optimiser.step(join(self.actor.weight_gradients(activations, for_outputs)), self.lr)
+        self.optimiser.step(flatten(self.actor.weight_gradients(activations, for_outputs)), self.lr)
         self.critics.move_targets(self.config.tau)
         self.flat_target.lerp_(self.optimiser.flat, self.config.tau)
         return {"value": values}

@@ -10,8 +10,9 @@ from classic.batch import Batch
 from classic.config import DQNConfig
 from classic.core.returns import td_target
 from classic.core.value import value_loss, value_slope
-from classic.networks import MLP, flatten_weights, frozen_copy, join
+from classic.networks import MLP, flatten_weights, frozen_copy
 from classic.optimiser import Adam
+from classic.runtime.kernels.private import flatten
 from classic.runtime.run.loop import times_passed
 
 
@@ -48,5 +49,5 @@ class DQN(Algorithm[DQNConfig]):
         values = outputs.gather(1, taken)
         # Only the action that was taken has an error to pass back.
         for_outputs = torch.zeros_like(outputs).scatter_(1, taken, value_slope(values, targets).div_(len(values)))
-        norm = self.optimiser.step(join(self.online.weight_gradients(activations, for_outputs)), self.lr)
+        norm = self.optimiser.step(flatten(self.online.weight_gradients(activations, for_outputs)), self.lr)
         return {"loss": value_loss(values, targets), "grad_norm": norm, "value": values}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from classic.actors import Actor
 from classic.algorithms.base import Algorithm, Metrics
+from classic.algorithms.shared import loss_extras
 from classic.batch import Batch
 from classic.config import GRPOConfig
 from classic.core.kl import kl_penalty
@@ -47,8 +48,9 @@ class GRPO(Algorithm[GRPOConfig]):
             old, reference, kl = behaviour.log_prob(actions), anchor.log_prob(actions), behaviour.kl(anchor)
 
         for _ in range(config.epochs):
-            current = self.actor(observations).log_prob(actions)
-            losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
+            current = (distribution := self.actor(observations)).log_prob(actions)
+            extras = loss_extras(distribution, current, old) | {"reference_logprobs": lambda: reference}
+            losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip, extras)
             loss = (losses + config.kl_coef * kl_penalty(current, old, reference)) @ weights
             grad_norm = self.optimiser.minimise(loss, self.lr)
         return {"loss": loss, "grad_norm": grad_norm, "kl": kl}

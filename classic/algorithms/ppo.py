@@ -7,11 +7,12 @@ from torch import Tensor
 
 from classic.algorithms.a2c import A2C
 from classic.algorithms.base import Metrics
-from classic.algorithms.shared import minibatches, with_advantages
+from classic.algorithms.shared import loss_extras, minibatches, with_advantages
 from classic.batch import Batch
 from classic.core.advantages import whiten
 from classic.core.kl import k3
 from classic.core.value import value_loss
+from classic.runtime.hooks import Extras
 
 
 class PPO(A2C):
@@ -20,8 +21,8 @@ class PPO(A2C):
     config: Any
     overridable: ClassVar[tuple[str, ...]] = ("policy_loss",)
 
-    def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
-        return self.overrides.policy_losses(current - old, advantages, self.config.clip, self.config.clip)
+    def policy_losses(self, current: Tensor, old: Tensor, advantages: Tensor, extras: Extras) -> Tensor:
+        return self.overrides.policy_losses(current - old, advantages, self.config.clip, self.config.clip, extras)
 
     def update(self, batch: Batch) -> Metrics:
         config = self.config
@@ -40,7 +41,8 @@ class PPO(A2C):
     ) -> Metrics:
         distribution = self.actor(observations)
         critic_losses = value_loss(self.critic(observations).squeeze(1), targets)
-        losses = self.policy_losses(distribution.log_prob(actions), old, advantages)
+        current = distribution.log_prob(actions)
+        losses = self.policy_losses(current, old, advantages, loss_extras(distribution, current, old))
         losses = losses.add(critic_losses, alpha=self.config.value_coef)
         if self.config.entropy_coef:
             losses = losses - self.config.entropy_coef * distribution.entropy()

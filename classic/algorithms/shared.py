@@ -77,3 +77,8 @@ class NextActions:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.promised = state["promised"] and tuple(each.numpy().copy() for each in state["promised"])
+
+
+def loss_extras(distribution: Any, current: Tensor, old: Tensor) -> dict[str, Any]:
+    """What a user's `policy_loss` may ask for."""
+    return {"logprobs": lambda: current, "old_logprobs": lambda: old, "entropy": distribution.entropy}

@@ -13,6 +13,7 @@ from classic.envs.public import public_arguments, without_values
 from classic.envs.spaces import Actions, Observations
 from classic.runtime.config import json_object
 from classic.runtime.errors import UserError, first_line
+from classic.runtime.kernels.private import limit_of
 from classic.runtime.run.trust import local_code, remember
 
 EnvFactory = Callable[..., gymnasium.Env[Any, Any]]
@@ -91,6 +92,6 @@ def missing_extra(name: str, error: Exception) -> UserError:
 def _time_limit_of(env: Any) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps  # the spec has it only for a registered environment
+            return limit_of(env)
         env = env.env
     return None

@@ -10,12 +10,16 @@ from torch import Tensor
 from classic.core.advantages import group_advantages
 from classic.core.policy import clipped_surrogate
 from classic.runtime.errors import UserError
+from classic.runtime.hooks import Extras, call_with, extra_parameters
 from classic.runtime.logging.terminal import name_of
 
 Advantages = Callable[[Tensor], Tensor]
 """Rewards [P, G] → advantages [P, G]. A member with no reward is NaN, and gets 0 whatever is returned for it."""
-PolicyLoss = Callable[[Tensor, Tensor], Tensor]
-"""log(current / old) and the advantage of each action or token, twice [N] → the loss of each, [N]."""
+PolicyLoss = Callable[..., Tensor]
+"""log(current / old) and the advantage of each action or token, twice [N] → the loss of each, [N].
+
+It may also name `logprobs`, `old_logprobs`, `reference_logprobs`, `entropy` and `lengths` as parameters.
+"""
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,15 @@ class Overrides:
             )
         return advantages.to(rewards.dtype)
 
-    def policy_losses(self, log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    def asks_for(self, extra: str) -> bool:
+        return bool(self.policy_loss) and extra in extra_parameters(self.policy_loss, 2)
+
+    def policy_losses(
+        self, log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, extras: Extras
+    ) -> Tensor:
         if not self.policy_loss:
             return clipped_surrogate(log_ratio, advantages, clip_low, clip_high)
-        losses = _shaped_like(log_ratio, self.policy_loss(log_ratio, advantages), "policy_loss")
+        losses = _shaped_like(log_ratio, call_with(self.policy_loss, (log_ratio, advantages), extras), "policy_loss")
         if not losses.requires_grad:
             raise UserError("`policy_loss` returned a value with no gradient, so the policy would not learn.")
         return losses

@@ -1,11 +1,10 @@
-"""PPO for RLHF (Ziegler et al. 2019): the score at the last token, −β log(π / reference) at every token, GAE."""
+"""PPO for RLHF (Ziegler et al. 2019): the score at the last token, −β log(π / reference) at every token, and GAE."""
 
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from classic.core.advantages import gae, whiten
 from classic.core.kl import KLController, k1, k3
@@ -13,117 +12,115 @@ from classic.core.policy import sampler_correction
 from classic.core.value import clipped_value_loss
 from classic.core.weights import loss_weights
 from classic.runtime.logging.terminal import say
+from classic.runtime.run.trainer import Outcome
 from rlhf.config import PPOConfig
 from rlhf.distributed.processes import Distributed
 from rlhf.model.critic import SeparateCritic, SharedCritic
+from rlhf.model.network import Network
 from rlhf.model.scorer import Scorer
-from rlhf.rewards.mix import mean
-from rlhf.rewards.model import ModelReward
-from rlhf.rollout.collector import Group, Sample, sampler_logprobs
-from rlhf.training.engine import Outputs, added
-from rlhf.training.online import OnlineJob, OnlineTrainer, combine_updates, largest_gap
-from rlhf.training.trainer import Inputs, pretrained_model
-from rlhf.types import Continuation
+from rlhf.training import Batch, Loss, OnlineTrainer
+from rlhf.training.trainer import Inputs
+from rlhf.types import Trajectory
 
 _MOST_REPLIES = 0.75
 
 
 def token_advantages(config: PPOConfig, scores: Tensor, penalties: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
-    """Each completion's score and length [B], and each token's KL penalty and value [N] → [N]."""
+    """From each trajectory's score and length [B], and each token's KL penalty and value [N]. → [N]."""
     last = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, lengths.cumsum(0) - 1, True)
     rewards = (-penalties).index_put((last,), scores, accumulate=True)
-    # A reply that is cut off has been given its score, so it ends as one that stops does.
+    # A reply that is cut off has been given its score, so it terminates just as one that stops does.
     return gae(rewards, values, values.roll(-1), last, last, config.gamma, config.gae_lambda)
 
 
 class PPO(OnlineTrainer):
     config: PPOConfig
     overridable = ("policy_loss",)
+    critic: SharedCritic | SeparateCritic
 
     def __init__(self, config: PPOConfig, distributed: Distributed, inputs: Inputs) -> None:
-        job = OnlineJob.load(config, distributed, inputs)
-        self.critic, origin = _make_critic(config, job, inputs)
-        super().__init__(config, job, self.critic.trained)
+        super().__init__(config, distributed, inputs)
         self.controller = KLController(config.kl_coef, config.kl_target)
-        self.setup["critic"] = origin
         self.unfinished_penalty = config.unfinished_penalty
+        self.setup["critic"] = self.critic_origin
 
-    def update(self, groups: list[Group]) -> dict[str, Any]:
-        config = self.config
-        samples = [sample for group in groups for sample in group if sample.score.total is not None]
-        if not samples:
-            return {"loss": 0.0, "grad_norm": 0.0, "kl": None, "sampler_gap": 0.0}
-        lengths = torch.tensor([len(sample.reply.tokens) for sample in samples])
-        cut_off = self.penalties_for_cut_off(samples)
-        scores = [(each.score.total or 0.0) - penalty for each, penalty in zip(samples, cut_off, strict=True)]
+    def train_step(self) -> Outcome:
+        config, groups = self.config, self.rollout()
+        if not (trajectories := [each for group in groups for each in group if each.reward is not None]):
+            return self.finish_step(groups, [{"loss": 0.0, "grad_norm": 0.0, "kl": None, "sampler_gap": 0.0}])
+        batch, cut_off = Batch.of(trajectories), self.penalties_for_cut_off(trajectories)
+        scores = torch.tensor([(each.reward or 0.0) - loss for each, loss in zip(trajectories, cut_off, strict=True)])
+
         # The sampler rounds differently, so its log-probs would put noise into the ratio and the KL penalty.
-        old, values = self.per_token(samples, self.logprobs_and_values).T
-        reference = self.reference_logprobs(samples, config.temperature)
+        old, values = self.engine.forward(batch, lambda each: torch.stack(self.logprobs_and_values(each), 1)).T
+        reference = self.reference_logprobs(batch, config.temperature)
         penalties = self.controller.coef * k1(old, reference)
-        advantages = token_advantages(config, torch.tensor(scores), penalties, values, lengths)
-        corrections = sampler_correction(old, sampler_logprobs(samples))
-        columns = [old, corrections, values, whiten(advantages), advantages + values]
-        by_sample = torch.stack(columns, 1).split(lengths.tolist())
+        advantages = token_advantages(config, scores, penalties, values, batch.lengths)
+        batch.per_token |= {"old_logprobs": old, "reference_logprobs": reference, "old_values": values}
+        batch.per_token |= {"advantages": whiten(advantages), "returns": advantages + values}
 
-        updates = [
-            self.train_on([samples[index] for index in indices], [by_sample[index] for index in indices])
-            for indices in self.minibatches(len(samples))
-        ]
+        is_shared, updates = isinstance(self.critic, SharedCritic), []
+        losses = [self.joint_loss] if is_shared else [self.policy_loss, self.value_loss]
+        for minibatch in self.in_passes(batch.split(config.minibatches)):
+            minibatch.per_token["weights"] = minibatch.repeated_per_token(loss_weights(minibatch.lengths, "token"))
+            loss, outputs = self.engine.forward_backward(minibatch, *losses)
+            grad_norm = self.engine.step()
+            gap, value_loss = self.sampler_gap(minibatch, outputs["logprobs"]), outputs["value_loss"].sum().item()
+            updates.append({"loss": loss, "value_loss": value_loss, "grad_norm": grad_norm, "sampler_gap": gap})
+
         metrics = {"kl": k3(old, reference).mean().item(), "kl_coef": self.controller.coef}
-        metrics |= {"kl_penalty": penalties.sum().item() / len(samples), "unfinished_penalty": fmean(cut_off)}
+        metrics |= {"kl_penalty": penalties.sum().item() / len(batch), "unfinished_penalty": fmean(cut_off)}
         self.controller.update(metrics["kl"])
-        return combine_updates(updates) | metrics | {"value_loss": mean(each["value_loss"] for each in updates)}
+        return self.finish_step(groups, updates, metrics)
 
-    def penalties_for_cut_off(self, samples: Sequence[Sample]) -> list[float]:
+    def policy_loss(self, batch: Batch, logprobs: Tensor | None = None) -> Loss:
+        """−min(ρ A, clip(ρ) A) for each token, where ρ is the ratio of its new probability to its old."""
+        config, old = self.config, batch["old_logprobs"]
+        logprobs = self.network.logprobs(batch.sequences, config.temperature) if logprobs is None else logprobs
+        extras = self.loss_extras(batch, logprobs, old)
+        losses = self.overrides.policy_losses(logprobs - old, batch["advantages"], config.clip, config.clip, extras)
+        return batch["weights"] * sampler_correction(old, batch["sampler_logprobs"]) * losses, {"logprobs": logprobs}
+
+    def value_loss(self, batch: Batch, values: Tensor | None = None) -> Loss:
+        """½ (V − return)² for each token, or the same for the clipped V if that is larger."""
+        values = self.critic.values(batch.sequences) if values is None else values
+        losses = clipped_value_loss(values, batch["old_values"], batch["returns"], self.config.value_clip)
+        losses = batch["weights"] * losses
+        return self.config.value_coef * losses, {"value_loss": losses}
+
+    def joint_loss(self, batch: Batch) -> Loss:
+        """Both losses from one forward pass, for a critic that shares the policy's trunk."""
+        logprobs, values = self.logprobs_and_values(batch)
+        policy_losses, policy_outputs = self.policy_loss(batch, logprobs)
+        value_losses, value_outputs = self.value_loss(batch, values)
+        return policy_losses + value_losses, policy_outputs | value_outputs
+
+    def logprobs_and_values(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if isinstance(self.critic, SharedCritic):
+            return self.critic.logprobs_and_values(batch.sequences, self.config.temperature)
+        return self.network.logprobs(batch.sequences, self.config.temperature), self.critic.values(batch.sequences)
+
+    def penalties_for_cut_off(self, trajectories: list[Trajectory]) -> list[float]:
         """If few replies end by themselves, they may not be meant to, and a penalty would become the whole task."""
         if self.unfinished_penalty is None:
-            finished = fmean(each.reply.finished for each in samples)
+            finished = fmean(each.finished for each in trajectories)
             self.unfinished_penalty = float(finished > _MOST_REPLIES)
             say(f"{finished:.0%} of the first replies finish, so --unfinished-penalty is {self.unfinished_penalty:g}.")
-        return [self.unfinished_penalty * (not each.reply.finished) for each in samples]
+        return [self.unfinished_penalty * (not each.finished) for each in trajectories]
 
-    def logprobs_and_values(self, texts: Sequence[Continuation]) -> Tensor:
-        """→ [N, 2]."""
-        critic, temperature = self.critic, self.config.temperature
-        if isinstance(critic, SharedCritic):
-            return torch.stack(critic.logprobs_and_values(texts, temperature), 1)
-        return torch.stack([self.network.logprobs(texts, temperature), critic.values(texts)], 1)
-
-    def train_on(self, samples: Sequence[Sample], by_sample: Sequence[Tensor]) -> dict[str, Any]:
-        """One update. `by_sample` has old log-probs, sampler corrections, old values, advantages and returns."""
-        config, texts = self.config, [sample.continuation for sample in samples]
-        weight = loss_weights(torch.tensor([len(each) for each in by_sample]), "token")[0].item()
-
-        def known(batch: slice) -> Tensor:
-            return torch.cat([*by_sample[batch]]).to(self.network.device).T
-
-        def for_policy(batch: slice, current: Tensor) -> Outputs:
-            old, corrections, _, advantages, _ = known(batch)
-            losses = self.overrides.policy_losses(current - old, advantages, config.clip, config.clip)
-            return {"loss": weight * corrections * losses, "current": current}
-
-        def for_critic(batch: slice, values: Tensor) -> Outputs:
-            _, _, old_values, _, returns = known(batch)
-            loss = weight * clipped_value_loss(values, old_values, returns, config.value_clip)
-            return {"loss": config.value_coef * loss, "value_loss": loss}
-
-        def for_both(batch: slice, current: Tensor, values: Tensor) -> Outputs:
-            return added(for_policy(batch, current), for_critic(batch, values))
-
-        critic, units = self.critic, [[text] for text in texts]
-        if isinstance(critic, SharedCritic):
-            measures = self.engine.run(
-                units, lambda batch: for_both(batch, *critic.logprobs_and_values(texts[batch], config.temperature))
-            )
+    def build_other_networks(self) -> list[Network | nn.Module]:
+        """A reward model that reads the policy's tokens knows what a reply is worth, and so makes a good critic."""
+        config, policy = self.config, self.policy
+        usable = [each for each in self.rewards.models if each.label is None and each.reads_tokens_of(policy)]
+        if config.critic == "shared" or (config.critic == "auto" and not usable):
+            self.critic, self.critic_origin = SharedCritic(policy.network, self.distributed), "a head on the policy"
         else:
-            measures = self.engine.run(
-                units,
-                lambda batch: for_policy(batch, self.network.logprobs(texts[batch], config.temperature)),
-                lambda batch: for_critic(batch, critic.values(texts[batch])),
+            start = usable[0] if usable else policy
+            self.critic = SeparateCritic(
+                Scorer.trainable(start.pretrained, start.chat_format, config, self.distributed)
             )
-        metrics = {name: measures[name].sum().item() for name in ("loss", "value_loss")}
-        gap = largest_gap(measures["current"], sampler_logprobs(samples))
-        return metrics | {"grad_norm": self.descend(), "sampler_gap": gap}
+            self.critic_origin = f"a copy of the {'reward model' if usable else 'policy'}"
+        return [self.critic.trained]
 
     def state_dict(self) -> dict[str, Any]:
         own = {"controller": self.controller.state_dict(), "unfinished_penalty": self.unfinished_penalty}
@@ -133,20 +130,3 @@ class PPO(OnlineTrainer):
         super().load_state_dict(state)
         self.controller.load_state_dict(state["controller"])
         self.unfinished_penalty = state.get("unfinished_penalty", self.unfinished_penalty)
-
-
-def _make_critic(config: PPOConfig, job: OnlineJob, inputs: Inputs) -> tuple[SharedCritic | SeparateCritic, str]:
-    """A reward model that reads the policy's tokens already knows what a reply is worth, so it makes a good start."""
-    policy, distributed = job.policy, job.distributed
-    kindred = [
-        reward
-        for reward, _ in job.rewards.parts.values()
-        if isinstance(reward, ModelReward) and reward.label is None and reward.reads_tokens_of(policy)
-    ]
-    if config.critic == "shared" or (config.critic == "auto" and not kindred):
-        return SharedCritic(policy.network, distributed), "a head on the policy"
-    pretrained = kindred[0].pretrained if kindred else pretrained_model(config, inputs)
-    scorer = Scorer.trainable(
-        pretrained, kindred[0].chat_format if kindred else policy.chat_format, config, distributed
-    )
-    return SeparateCritic(scorer), f"a copy of the {'reward model' if kindred else 'policy'}"

@@ -1,7 +1,6 @@
 """The reward model: Bradley-Terry on a classifier's one output, with a margin and centred scores."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -25,45 +24,54 @@ from rlhf.model.chat.views import SCORING, scored_texts
 from rlhf.model.lineage import reward_model_flaw
 from rlhf.model.scorer import Scorer, reward_chat_format
 from rlhf.model.sharding import laid_out_like
-from rlhf.training.engine import Outputs
-from rlhf.training.offline import OfflineTrainer, load_data
-from rlhf.training.trainer import Inputs, pretrained_model
-from rlhf.types import Tokens, Unit
+from rlhf.training import Batch, Loss, OfflineTrainer
+from rlhf.training.offline import load_data, pair_accuracy
+from rlhf.training.trainer import Inputs
+from rlhf.types import Tokens
 
 
 class RewardModel(OfflineTrainer):
+    command = "reward"
     writes = False
     encode = staticmethod(scored_texts)
 
     def __init__(self, config: RewardConfig, distributed: Distributed, inputs: Inputs) -> None:
-        pretrained = pretrained_model(config, inputs)
-        chat_format, data = load_data(config, inputs, pretrained, SCORING, scored_texts)
+        pretrained, chat_format, data = load_data(config, inputs, SCORING, scored_texts)
         for example in chain(data.train, data.held_out):
             _margin(example, config.margin)
         self.given_format, chat_format = chat_format, reward_chat_format(chat_format, pretrained)
         self.scorer = Scorer.trainable(pretrained, chat_format, config, distributed)
         super().__init__(config, distributed, data, chat_format, self.scorer.network)
 
-    def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
-        return bradley_terry(chosen, rejected, margins) + self.config.centring_coef * centring(chosen, rejected)
+    def train_step(self) -> Outcome:
+        if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:
+            self.fit_head()
+        batch = self.next_batch()
+        loss, outputs = self.engine.forward_backward(batch, self.loss)
+        grad_norm = self.engine.step()
+        metrics = {"accuracy": pair_accuracy(outputs), "centring_loss": outputs["centring_loss"].double().mean().item()}
+        return self.finish_step({"loss": loss, "grad_norm": grad_norm} | metrics)
 
-    def constants(self, table: ExampleTable, rows: list[int], units: Sequence[Unit]) -> Tensor:
-        return torch.tensor([_margin(table[row], self.config.margin) for row in rows])
+    def loss(self, batch: Batch) -> Loss:
+        chosen, rejected = self.scorer.logits(_texts(batch)).view(-1, 2).T
+        losses, centring_losses = self.pair_losses(chosen, rejected, batch["margins"])
+        outputs = {"loss": losses, "chosen": chosen, "rejected": rejected, "centring_loss": centring_losses}
+        return losses / batch["denominator"], outputs
 
-    def measure(self, units: Sequence[Unit], constants: Tensor) -> Outputs:
-        chosen, rejected = self.scorer.logits(_texts(units)).view(-1, 2).T
-        terms = {"centring_loss": self.config.centring_coef * centring(chosen, rejected)}
-        return {"loss": self.losses(chosen, rejected, constants), "chosen": chosen, "rejected": rejected} | terms
+    def pair_losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> tuple[Tensor, Tensor]:
+        """−log σ(r(chosen) − r(rejected) − margin) + c (r(chosen) + r(rejected))², and that last term alone."""
+        centring_losses = self.config.centring_coef * centring(chosen, rejected)
+        return bradley_terry(chosen, rejected, margins) + centring_losses, centring_losses
+
+    def precompute(self, batch: Batch, table: ExampleTable) -> None:
+        batch.per_row["margins"] = torch.tensor(
+            [_margin(table[row], self.config.margin) for row in batch["row"].tolist()]
+        )
 
     def reassess(self, before: Outcome, after: Outcome) -> Outcome:
         """The export records how its check went, for the runs that will learn from it."""
         self.lineage = replace(self.lineage, flaw=reward_model_flaw(after.metrics if self.is_untouched.any() else {}))
         return before
-
-    def train_step(self) -> Outcome:
-        if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:
-            self.fit_head()
-        return super().train_step()
 
     def fit_head(self) -> None:
         """Solve for the head on the untouched model's features, before anything else moves (Kumar et al. 2022).
@@ -74,11 +82,10 @@ class RewardModel(OfflineTrainer):
         rows = shuffled_rows(len(table), self.config.seed, 0, min(self.config.probe_rows, len(table)))
         rows.sort(key=table.prompt_keys.__getitem__)
         say(f"Fitting the score head on {len(rows):,} pairs first.")
-        units = [scored_texts(self.chat_format, table[row]) for row in rows]
-        margins = self.constants(table, rows, units)
-        with torch.no_grad():
-            found = self.engine.run(units, lambda batch: {"features": self.scorer.features(_texts(units[batch]))})
-        chosen, rejected = found["features"].double().unflatten(0, (-1, 2)).unbind(1)
+        batch = Batch([scored_texts(self.chat_format, table[row]) for row in rows], {"row": torch.tensor(rows)})
+        self.precompute(batch, table)
+        features = self.engine.forward(batch, lambda each: self.scorer.features(_texts(each)))
+        chosen, rejected = features.double().unflatten(0, (-1, 2)).unbind(1)
 
         # A Gaussian prior under which a pair's scores differ by about 1, so that there is no strength to tune.
         precision = (chosen - rejected).square().sum(1).mean()
@@ -87,7 +94,8 @@ class RewardModel(OfflineTrainer):
 
         def objective() -> Tensor:
             solver.zero_grad()
-            total = self.losses(chosen @ weight, rejected @ weight, margins).sum() + precision * weight @ weight / 2
+            losses, _ = self.pair_losses(chosen @ weight, rejected @ weight, batch["margins"])
+            total = losses.sum() + precision * weight @ weight / 2
             total.backward()
             return total.detach()
 
@@ -121,8 +129,8 @@ class RewardModel(OfflineTrainer):
             (folder / "chat_template.jinja").unlink(missing_ok=True)
 
 
-def _texts(units: Sequence[Unit]) -> list[Tokens]:
-    return [text.prompt for pair in units for text in pair]
+def _texts(batch: Batch) -> list[Tokens]:
+    return [text.prompt for text in batch.sequences]
 
 
 def _margin(example: Example, default: float) -> float:

@@ -1,7 +1,6 @@
 """The processes of a run and their devices, as Accelerate sets them up."""
 
 import atexit
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.kernels.private import release_process_groups
 from classic.runtime.system.allocator import keep_freed_memory
 from classic.runtime.system.ranks import Ranks
 from rlhf.config import ModelConfig
@@ -73,7 +73,7 @@ class Distributed(Ranks):
     @cached_property
     def mesh(self) -> DeviceMesh:
         mesh = init_device_mesh(self.device.type, (self.size,))
-        atexit.register(_release, mesh)
+        atexit.register(release_process_groups, mesh)
         return mesh
 
     def gather(self, value: T) -> list[T]:
@@ -108,9 +108,3 @@ class Distributed(Ranks):
 def _disconnect() -> None:
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _release(mesh: DeviceMesh) -> None:
-    """A mesh keeps gloo's threads alive, and one that wakes while Python is shutting down aborts the process."""
-    getattr(mesh, "_pg_registry", {}).clear()
-    gc.collect()  # sharded models hold the group too

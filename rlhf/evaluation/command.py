@@ -38,9 +38,9 @@ from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import context_length
 from rlhf.model.policy import load_causal_lm
 from rlhf.rewards.mix import RewardSources, mean, reward_and_judge
-from rlhf.rollout.collector import Collector, Sample
+from rlhf.rollout.collector import Collector
 from rlhf.rollout.engine.sampler import most_rows
-from rlhf.types import Continuation
+from rlhf.types import Continuation, Trajectory
 
 KL_PROMPTS = 64
 
@@ -160,18 +160,22 @@ class Evaluation:
             network, contestant.chat_format, self.rewards, self.judge, self.distributed, self.config.max_new_tokens
         )
 
-    def _collect(self, contestant: _Contestant, collector: Collector, rows: range, temperature: float) -> list[Sample]:
+    def _collect(
+        self, contestant: _Contestant, collector: Collector, rows: range, temperature: float
+    ) -> list[Trajectory]:
         examples = [self.table[row].with_suffix(contestant.suffix) for row in rows]
         seeds = [(row, self.config.seed) for row in rows]
         groups = collector.collect(examples, seeds, self.config.group_size, temperature)
         return [sample for group in groups for sample in group]
 
-    def _answer(self, contestant: _Contestant, collector: Collector, file: TextIO | None) -> tuple[Rows, list[Sample]]:
+    def _answer(
+        self, contestant: _Contestant, collector: Collector, file: TextIO | None
+    ) -> tuple[Rows, list[Trajectory]]:
         """Every completion's numbers, and the first completion of the first few prompts. Texts are not kept."""
         config, count = self.config, len(self.table)
         size = max(1, 4 * most_rows(collector.network) * self.distributed.size // config.group_size)
         numbers: list[dict[str, Any]] = []
-        kept: list[Sample] = []
+        kept: list[Trajectory] = []
         with progress_display(0, count, visible=self.distributed.is_main, unit="row") as show:
             for start in range(0, count, size):
                 samples = self._collect(
@@ -196,10 +200,10 @@ class Evaluation:
         return metrics | dict(_best_of_k(scores.reshape(-1, self.config.group_size)))
 
     def _by_micro_batch(
-        self, collector: Collector, samples: Sequence[Sample]
+        self, collector: Collector, samples: Sequence[Trajectory]
     ) -> list[tuple[list[Continuation], Tensor]]:
         """Each micro-batch's texts, with the model's log-probs of them."""
-        texts = [sample.continuation for sample in samples]
+        texts: list[Continuation] = [turn for each in samples for turn in each.turns]
         batches = MicroBatcher(self.config.micro_batch_tokens).split([[text] for text in texts], [collector.network])
         return [(texts[batch], self._logprobs(collector, texts[batch])) for batch in batches]
 

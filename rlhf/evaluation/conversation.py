@@ -24,7 +24,7 @@ from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
 from rlhf.model.policy import load_causal_lm, stop_tokens
 from rlhf.rollout.engine.sampler import LocalSampler
-from rlhf.rollout.sampling import Completion, Request
+from rlhf.rollout.sampling import Request
 
 
 @dataclass
@@ -52,18 +52,16 @@ class Speaker:
         return Request.within(self.network.context_length, prompt, self.config.max_new_tokens, (self.config.seed, turn))
 
     def answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
-        message: Message = {}
-
-        def watch(groups: list[list[Completion]]) -> None:
-            message.update(self.reader.message(request.prompt, groups[0][0].tokens, groups[0][0].finished))
-            self.shown = text_of([message])
-            redraw()
-
         stops = stop_tokens(self.network, self.chat_format.tokenizer)
-        watch(groups := self.sampler.generate([request], 1, self.config.temperature, stops, watch=watch))
+        with self.sampler.open(1, self.config.temperature, stops) as session:
+            ((completion,),) = session.submit([request])
+            while session.has_work:
+                session.step()
+                self.shown = text_of([message := self.reader.message(completion)])
+                redraw()
         if self.chat_format.is_chat:  # any other model continues each line on its own
             self.history += [{"role": "user", "content": text}, message]
-        if not groups[0][0].finished:
+        if not completion.finished:
             self.shown += " […]"
 
 

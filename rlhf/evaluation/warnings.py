@@ -19,7 +19,7 @@ def online_warnings(recent: Sequence[Metrics], max_new_tokens: int, *, rewards_f
             "so there was no learning signal. If they are all wrong, give easier prompts, partial credit or more "
             "--max-new-tokens. To vary them, raise --temperature or --group-size."
         )
-    if (kl := min(line["kl"] or 0 for line in recent[-2:])) > KL_TOO_HIGH:
+    if (kl := min(line.get("kl") or 0 for line in recent[-2:])) > KL_TOO_HIGH:
         concerns["kl"] = (
             f"The KL from the starting model has blown up to {kl:.3g} a token, where text usually stops making sense. "
             "Read samples.jsonl, and start again with a lower --lr or a higher --kl-coef."

@@ -23,6 +23,9 @@ class SharedCritic:
         if distributed.shards:
             shard_head(self.trained, distributed.mesh)
 
+    def values(self, continuations: Sequence[Continuation]) -> Tensor:
+        return self.trained(self.policy.states(continuations).float()).squeeze(1)
+
     def logprobs_and_values(self, continuations: Sequence[Continuation], temperature: float) -> tuple[Tensor, Tensor]:
         states = self.policy.states(continuations)
         return self.policy.logprobs(continuations, temperature, states), self.trained(states.float()).squeeze(1)

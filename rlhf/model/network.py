@@ -15,7 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from rlhf.model.attention.interface import AttentionShape, Layout
 from rlhf.model.attention.packing import pack
 from rlhf.model.kernels.activations import fewer_activations
-from rlhf.model.kernels.head import Head
+from rlhf.model.kernels.head import Head, entropy_of
 from rlhf.model.kernels.layers import blocks_of, checkpoint_activations, linear_layers, weight_and_bias
 from rlhf.model.kernels.precision import widened
 from rlhf.types import Continuation, Tokens
@@ -153,6 +153,13 @@ class Network:
                 )
             logits = self._padded(self.whole_model, "logits", continuations).float() / temperature
             return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+    def entropy(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Tensor:
+        """The entropy of the distribution that each token was drawn from, with its gradient. → [N] in fp32."""
+        with self.autocast():
+            if self.packed:
+                return self.head.entropy(self.states(continuations), temperature)
+            return entropy_of(self._padded(self.whole_model, "logits", continuations).float() / temperature)
 
     def pad(self, sequences: Sequence[Tokens], filler: int = 0, side: str = "right") -> tuple[Tensor, Tensor]:
         """Tokens and their attention mask, for the stock path. → twice [B, longest]."""

@@ -13,8 +13,8 @@ from classic.runtime.logging.terminal import say
 from rlhf.config import OfflineConfig, TrainConfig
 from rlhf.distributed.processes import Distributed
 from rlhf.model.chat.format import ChatFormat
-from rlhf.model.kernels.layers import adapters_off, adapters_zeroed
 from rlhf.model.loading import Pretrained
+from rlhf.model.lora import adapters_off, adapters_zeroed
 from rlhf.model.network import Network
 from rlhf.model.preparing import make_read_only, prepare, shard, storage_dtype
 from rlhf.types import Continuation
@@ -90,7 +90,7 @@ class Policy:
         *,
         with_reference: bool = True,
     ) -> None:
-        self.chat_format = chat_format
+        self.pretrained, self.chat_format = pretrained, chat_format
         network = load_causal_lm(pretrained, chat_format, distributed, config)
         self._frozen_copy = None
         if with_reference and config.lora_rank == 0:

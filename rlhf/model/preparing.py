@@ -1,22 +1,20 @@
 """Get a loaded model ready to run and to train, in full or with LoRA, and write it out again."""
 
 import shutil
-import warnings
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from classic.runtime.errors import UserError, first_line
 from classic.runtime.logging.terminal import say
-from classic.runtime.system.seeding import seeded
 from rlhf.config import TrainConfig
 from rlhf.distributed.processes import Distributed
 from rlhf.model.attention import flex
-from rlhf.model.kernels.layers import linear_layers, narrow_weights
+from rlhf.model.kernels.layers import narrow_weights
 from rlhf.model.kernels.precision import dtype_name, keep_rounded_copies
+from rlhf.model.lora import add_lora
 from rlhf.model.memory import is_out_of_memory
 from rlhf.model.network import Network
 from rlhf.model.parity import PROBE_TEXT, Measure, choose_path, flex_obstacle, probe_of
@@ -41,7 +39,9 @@ def prepare(
     trained_by: TrainConfig | None = None,
 ) -> Network:
     """Put a model on its device and on the fastest path that gives the right numbers, and say which."""
-    adapted = _make_trainable(model, trained_by) if trained_by else None
+    adapted = add_lora(model, trained_by) if trained_by and trained_by.lora_rank else None
+    if trained_by and not adapted:
+        model.requires_grad_(True)
     network = Network(model.to(device), dtype, adapted=adapted)
     for weight in model.parameters():
         if weight.ndim < 2:  # Norms work in fp32.
@@ -73,23 +73,6 @@ def _half_precision_failure(network: Network, probe: list[Continuation], measure
         if is_out_of_memory(error):
             raise
         return first_line(error)
-
-
-def _make_trainable(model: PreTrainedModel, config: TrainConfig) -> PeftModel | None:
-    """Unfreeze every weight, or add LoRA to the trunk's linear layers."""
-    if config.lora_rank == 0:
-        model.requires_grad_(True)
-        return None
-    layers = set(linear_layers(model.base_model))
-    # A Mamba mixer hands this weight straight to its kernel, which would skip an adapter.
-    layers -= {getattr(each, "out_proj", None) for each in model.modules() if hasattr(each, "conv1d")}
-    targets = [name for name, module in model.named_modules() if module in layers]
-    if any("expert" in name or "moe" in name for name, weight in model.named_parameters() if weight.ndim == 3):
-        say("LoRA does not reach this model's experts, which stay frozen. --lora-rank 0 trains them too.")
-    lora = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
-    with seeded(config.seed), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2
-        return get_peft_model(model, lora).eval()
 
 
 def make_read_only(network: Network, *, sharded: bool = False) -> Network:

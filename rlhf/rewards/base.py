@@ -6,29 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from classic.runtime.errors import UserError
-from rlhf.data.example import Example, Message
-from rlhf.types import Tokens
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A completion to be scored. One that was read from a file counts as finished."""
-
-    example: Example
-    messages: list[Message]
-    tokens: Tokens
-    finished: bool = True
-
-    @property
-    def text(self) -> str:
-        """What the assistant says last."""
-        return self.messages[-1]["content"]
-
-    @property
-    def answer(self) -> str:
-        """The same from the start of any prefill, and without its reasoning. If that is not closed, there is none."""
-        text = self.example.answered(self.messages)[-1]["content"].rpartition("</think>")[2]
-        return text.partition("<think>")[0]
+from rlhf.data.example import Example
+from rlhf.types import Tokens, Trajectory
 
 
 class NoTokens(Tokens):
@@ -69,7 +48,7 @@ class Reward(ABC):
         return ""
 
     @abstractmethod
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         """A finite score for each reply, or None where this reward does not apply to it."""
 
     def check(self, example: Example) -> None:  # noqa: B027
@@ -78,7 +57,7 @@ class Reward(ABC):
     def finish_checks(self) -> None:  # noqa: B027
         """Called once `check` has seen every row."""
 
-    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
+    def metrics(self, reply: Trajectory, score: float | None) -> dict[str, float | None]:
         """Metrics for held-out evaluation, such as accuracy."""
         return {}
 
@@ -88,7 +67,7 @@ class Finished(Reward):
 
     name = "finished"
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         return [float(reply.finished) for reply in replies]
 
 
@@ -97,5 +76,5 @@ class Brevity(Reward):
 
     name = "brevity"
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         return [-len(reply.tokens) / 100 for reply in replies]

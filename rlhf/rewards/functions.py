@@ -22,7 +22,8 @@ from classic.runtime.run.trust import remember
 from rlhf.data.cells import brief
 from rlhf.data.columns import listing, normalise
 from rlhf.data.example import Example
-from rlhf.rewards.base import Reply, Reward, TrainerState
+from rlhf.rewards.base import Reward, TrainerState
+from rlhf.types import Trajectory
 
 RewardFunction = Callable[..., Any]
 _MODULE_PREFIX = "reward_file_"
@@ -66,7 +67,7 @@ class FunctionReward(Reward):
                 f"prompts, completions, completion_ids and the data's other columns: {listing(self.columns)}."
             )
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         try:
             scores = self._call(replies, state)
         except (Exception, SystemExit) as error:
@@ -83,7 +84,7 @@ class FunctionReward(Reward):
             )
         return [self._checked(score, reply) for score, reply in zip(scores, replies, strict=True)]
 
-    def _call(self, replies: Sequence[Reply], state: TrainerState) -> Any:
+    def _call(self, replies: Sequence[Trajectory], state: TrainerState) -> Any:
         examples = [reply.example for reply in replies]
         columns = {name: [example.columns.get(name) for example in examples] for name in self.columns}
         columns |= {name: columns[normalise(name)] for name in self.needed - columns.keys()}
@@ -108,7 +109,7 @@ class FunctionReward(Reward):
             raise failure
         return scores
 
-    def _culprit(self, replies: Sequence[Reply], state: TrainerState) -> Reply | None:
+    def _culprit(self, replies: Sequence[Trajectory], state: TrainerState) -> Trajectory | None:
         """A reply on which it fails alone. Found by halving, since a call may be slow or cost money."""
         is_confirmed = True
         while len(replies) > 1:
@@ -116,14 +117,14 @@ class FunctionReward(Reward):
             replies = first if (is_confirmed := self._fails(first, state)) else second
         return replies[0] if is_confirmed or self._fails(replies, state) else None
 
-    def _fails(self, replies: Sequence[Reply], state: TrainerState) -> bool:
+    def _fails(self, replies: Sequence[Trajectory], state: TrainerState) -> bool:
         try:
             self._call(replies, state)
         except (Exception, SystemExit):
             return True
         return False
 
-    def _checked(self, score: Any, reply: Reply) -> float | None:
+    def _checked(self, score: Any, reply: Trajectory) -> float | None:
         if score is None:
             return None
         if hasattr(score, "__float__") and getattr(score, "ndim", 0) == 0 and math.isfinite(score):

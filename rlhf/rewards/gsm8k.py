@@ -7,8 +7,9 @@ from fractions import Fraction
 from classic.runtime.errors import UserError
 from rlhf.data.cells import brief
 from rlhf.data.example import Example
-from rlhf.rewards.base import Reply, Reward, TrainerState
+from rlhf.rewards.base import Reward, TrainerState
 from rlhf.rewards.math_answers import gold_text
+from rlhf.types import Trajectory
 
 # A dash after a digit, a letter or a bracket is a subtraction or a hyphen, not a sign. Chinese and Japanese
 # have no spaces, so after their characters it is a sign.
@@ -104,13 +105,13 @@ class GSM8K(Reward):
 
     name = "gsm8k"
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         return [float(final_answer(reply.answer) == gold_answer(reply.example)) for reply in replies]
 
     def check(self, example: Example) -> None:
         gold_answer(example)
 
-    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
+    def metrics(self, reply: Trajectory, score: float | None) -> dict[str, float | None]:
         gold = gold_answer(reply.example)
         return {
             "accuracy": score,

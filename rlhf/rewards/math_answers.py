@@ -13,7 +13,8 @@ from classic.runtime.logging.terminal import say
 from rlhf.data.cells import brief, is_blank
 from rlhf.data.columns import listing
 from rlhf.data.example import Example
-from rlhf.rewards.base import Reply, Reward, TrainerState
+from rlhf.rewards.base import Reward, TrainerState
+from rlhf.types import Trajectory
 
 SECONDS_PER_REPLY = 5.0
 
@@ -44,7 +45,7 @@ class Math(Reward):
     def __init__(self) -> None:
         self.worker: _Worker | None = None
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         verdicts = [self._is_right(gold_text(reply.example, self.name), reply.answer) for reply in replies]
         if undecided := [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None]:
             say(
@@ -63,7 +64,7 @@ class Math(Reward):
     def check(self, example: Example) -> None:
         gold_text(example, self.name)
 
-    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
+    def metrics(self, reply: Trajectory, score: float | None) -> dict[str, float | None]:
         return {"accuracy": score}
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +9,17 @@ from classic.runtime.errors import UserError
 from classic.runtime.system.signals import interruptible
 from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
-from rlhf.rewards.base import Brevity, Finished, Reply, Reward, TrainerState
+from rlhf.rewards.base import Brevity, Finished, Reward, TrainerState
 from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
 from rlhf.rewards.gsm8k import GSM8K
 from rlhf.rewards.math_answers import Math
+from rlhf.types import Trajectory
 
 # A model object is callable too.
 RewardSource = str | Path | RewardFunction | tuple[str | Path | RewardFunction, float]
 RewardSources = RewardSource | Sequence[RewardSource]
 BUILT_IN = {reward.name: reward for reward in (GSM8K, Math, Finished, Brevity)}
 _EXPECTED = f"{', '.join(BUILT_IN)}, file.py:function, a reward model, or CLASSIFIER:LABEL"
-
-
-@dataclass(frozen=True)
-class Score:
-    total: float | None
-    """The weighted sum of the parts that apply, or None if none does."""
-    parts: dict[str, float | None]
-
-    def metrics(self) -> dict[str, float | None]:
-        """`reward`, and with several parts, each one before weighting."""
-        parts = {f"reward/{name}": part for name, part in self.parts.items()} if len(self.parts) > 1 else {}
-        return {"reward": self.total, **parts}
 
 
 class RewardMix:
@@ -71,46 +59,49 @@ class RewardMix:
         """The parts that are `ModelReward`s. That class is not imported until one is needed."""
         return [reward for reward, _ in self.parts.values() if reward.required]
 
-    def score(self, replies: Sequence[Reply]) -> list[Score]:
-        if not replies:
+    def score(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+        """Copies of them, with this mix's reward and its parts."""
+        if not trajectories:
             return []
         with interruptible("The reward"):
-            columns = [reward(replies, self.state) for reward, _ in self.parts.values()]
-        scores = []
-        for parts in zip(*columns, strict=True):
-            paired = list(zip(self.parts.values(), parts, strict=True))
-            terms = [weight * part for (_, weight), part in paired if part is not None]
-            voided = any(reward.required and part is None for (reward, _), part in paired)
-            total = sum(terms) if terms and not voided else None
-            scores.append(Score(total, dict(zip(self.parts, parts, strict=True))))
-        return scores
+            columns = [reward(trajectories, self.state) for reward, _ in self.parts.values()]
+        scored = []
+        for trajectory, scores in zip(trajectories, zip(*columns, strict=True), strict=True):
+            parts = dict(zip(self.parts, scores, strict=True))
+            scored.append(
+                Trajectory(trajectory.example, trajectory.turns, trajectory.messages, self._total(parts), parts)
+            )
+        return scored
 
-    def is_unread(self, score: Score) -> bool:
+    def _total(self, parts: dict[str, float | None]) -> float | None:
+        terms = [self.parts[name][1] * part for name, part in parts.items() if part is not None]
+        return sum(terms) if terms and not self.is_unread(parts) else None
+
+    def is_unread(self, parts: dict[str, float | None]) -> bool:
         """Whether the reply was too long for a reward model."""
-        return any(reward.required and score.parts[name] is None for name, (reward, _) in self.parts.items())
+        return any(part is None and self.parts[name][0].required for name, part in parts.items())
 
-    def with_worst_for_unread(self, scores: Sequence[Score]) -> list[Score]:
+    def give_worst_to_unread(self, trajectories: Sequence[Trajectory]) -> None:
         """For training: a reply that is too long for a reward model gets less from it than any that it could read.
 
-        Left without a total, such a reply would escape that model and every other penalty too.
+        Left without a reward, such a reply would escape that model and every other penalty too.
         """
-        floors = {
-            name: min((weight * part for score in scores if (part := score.parts[name]) is not None), default=0.0)
-            - abs(weight)
-            for name, (reward, weight) in self.parts.items()
-            if reward.required
-        }
+        floors = {}
+        for name, (reward, weight) in self.parts.items():
+            terms = (weight * part for each in trajectories if (part := each.reward_parts[name]) is not None)
+            floors[name] = min(terms, default=0.0) - abs(weight) if reward.required else 0.0
+        for each in trajectories:
+            if self.is_unread(parts := each.reward_parts):
+                each.reward = sum(
+                    floors[name] if part is None else self.parts[name][1] * part for name, part in parts.items()
+                )
 
-        def total(parts: dict[str, float | None]) -> float:
-            return sum(
-                floors.get(name, 0) if part is None else self.parts[name][1] * part for name, part in parts.items()
-            )
-
-        return [Score(total(each.parts), each.parts) if floors and each.total is None else each for each in scores]
-
-    def measures(self, reply: Reply, score: Score) -> dict[str, float | None]:
-        by_part = (reward.measures(reply, score.parts[name]) for name, (reward, _) in self.parts.items())
-        return {name: value for measures in by_part for name, value in measures.items()}
+    def metrics(self, trajectory: Trajectory) -> dict[str, float | None]:
+        """For held-out evaluation, of a trajectory that this mix has scored."""
+        metrics: dict[str, float | None] = {}
+        for name, (reward, _) in self.parts.items():
+            metrics |= reward.metrics(trajectory, trajectory.reward_parts[name])
+        return metrics | ({"too_long_to_score": self.is_unread(trajectory.reward_parts)} if self.models else {})
 
     def logged(self) -> dict[str, float]:
         """What the functions last passed to `log_metric`."""

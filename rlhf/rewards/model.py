@@ -24,8 +24,8 @@ from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.memory import within_memory
 from rlhf.model.policy import Policy
 from rlhf.model.scorer import Scorer, reads_text_pairs
-from rlhf.rewards.base import Reply, Reward, TrainerState
-from rlhf.types import Continuation, Tokens
+from rlhf.rewards.base import Reward, TrainerState
+from rlhf.types import Continuation, Tokens, Trajectory
 
 
 class ModelReward(Reward):
@@ -98,7 +98,7 @@ class ModelReward(Reward):
         return Scorer.trained(self.pretrained, self.chat_format, Distributed(self.config))
 
     @torch.no_grad()
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         """The one output, or the named one: a probability, unless it is a regression. None for too long a text."""
         network = self.scorer.network
         sequences = [self.chat_format.scored_text(reply.example, reply.messages) for reply in replies]
@@ -124,7 +124,7 @@ class ModelReward(Reward):
             scores += logits[:, self.label or 0].tolist()
         return scores
 
-    def measures(self, reply: Reply, score: float | None) -> dict[str, float | None]:
+    def metrics(self, reply: Trajectory, score: float | None) -> dict[str, float | None]:
         if not self.gives_probability:
             return {}
         return {f"{self.name}_rate": None if score is None else float(score > 0.5)}

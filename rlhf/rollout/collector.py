@@ -1,57 +1,26 @@
-"""From examples to scored groups, with the work shared among the processes."""
+"""From examples to scored trajectories, with the work shared among the processes."""
 
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from classic.runtime.logging.stopwatch import Stopwatch
 from classic.runtime.run.trainer import Rows
 from classic.runtime.system.seeding import seeded
-from rlhf.data.example import Example, text_of
+from rlhf.data.example import Example
 from rlhf.distributed.processes import Distributed
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.replies import ReplyReader
 from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
 from rlhf.model.policy import stop_tokens
-from rlhf.rewards.base import Reply
-from rlhf.rewards.mix import RewardMix, Score
+from rlhf.rewards.mix import RewardMix
 from rlhf.rollout.engine.sampler import LocalSampler, most_rows
-from rlhf.rollout.sampling import Completion, Request
-from rlhf.types import Continuation, Tokens
+from rlhf.rollout.sampling import Request
+from rlhf.types import Completion, Group, Trajectory
 
 _LEAST_ROOM_TO_FINISH = 512
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A completion, with all that is known of it before the update."""
-
-    reply: Reply
-    continuation: Continuation
-    sampler_logprobs: list[float]
-    score: Score
-
-    def as_row(self) -> dict[str, Any]:
-        return {
-            "prompt": self.reply.example.given_prompt,
-            "completion": text_of(self.reply.messages),
-            **self.score.metrics(),
-            "finished": self.reply.finished,
-            "tokens": len(self.reply.tokens),
-        }
-
-
-Group = list[Sample]
-
-
-def sampler_logprobs(samples: Sequence[Sample]) -> Tensor:
-    """→ [N]."""
-    return torch.tensor([each for sample in samples for each in sample.sampler_logprobs])
 
 
 @dataclass
@@ -64,70 +33,31 @@ class Collector:
     max_new_tokens: int
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     max_rows: int | None = None
-    """Set once decoding has run out of memory."""
+    """The most completions to decode at a time. It is set once decoding has run out of memory."""
 
     def __post_init__(self) -> None:
         self.sampler, self.reader = LocalSampler(self.network), ReplyReader(self.chat_format)
 
     def collect(
-        self,
-        examples: Sequence[Example],
-        seeds: Sequence[tuple[int, ...]],
-        group_size: int,
-        temperature: float,
+        self, examples: Sequence[Example], seeds: Sequence[tuple[int, ...]], group_size: int, temperature: float
     ) -> list[Group]:
-        """A scored group for each example. Every process gets them all."""
-        everyone = [self._request(example, seed) for example, seed in zip(examples, seeds, strict=True)]
-        # Dealt out longest first, so that each process gets about as many tokens.
-        order = sorted(range(len(examples)), key=lambda index: -len(everyone[index].prompt))
+        """Sample and score a group for each example. Every process gets all of the groups."""
+        context = self.network.context_length
+        requests = [
+            Request.within(context, self.chat_format.prompt(example, context), self.max_new_tokens, seed)
+            for example, seed in zip(examples, seeds, strict=True)
+        ]
+        # Prompts are dealt out longest first, so that each process gets about as many tokens.
+        order = sorted(range(len(examples)), key=lambda index: -len(requests[index].prompt))
         mine = sorted(order[self.distributed.rank :: self.distributed.size])
-        groups = self._generate([everyone[index] for index in mine], group_size, temperature)
-        members = [
-            (examples[index], everyone[index].prompt, completion)
-            for index, group in zip(mine, groups, strict=True)
-            for completion in group
-        ]
-        samples = self._scored(members, seeds[0])
-        found = {index: samples[at * group_size : (at + 1) * group_size] for at, index in enumerate(mine)}
-        by_index = ChainMap(*self.distributed.gather(found))
-        return [by_index[index] for index in range(len(examples))]
+        sampled = self._sample([requests[index] for index in mine], group_size, temperature)
+        attempts = [(examples[index], each) for index, group in zip(mine, sampled, strict=True) for each in group]
+        trajectories = self._score(attempts, seeds[0])
+        groups = {index: trajectories[at * group_size : (at + 1) * group_size] for at, index in enumerate(mine)}
+        everyones = ChainMap(*self.distributed.gather(groups))
+        return [everyones[index] for index in range(len(examples))]
 
-    def assess_again(self, examples: Sequence[Example], rows: Rows, finish_at: float | None = None) -> Rows:
-        """Score the replies of an earlier `assess` anew. Given a temperature, first go on with them, with more room."""
-        context, mine = self.network.context_length, slice(self.distributed.rank, None, self.distributed.size)
-        members = [
-            (
-                example,
-                self.chat_format.prompt(example, context),
-                Completion([*row["completion_ids"]], [], row["finished"]),
-            )
-            for example, row in zip(examples[mine], rows[mine], strict=True)
-        ]
-        if finish_at is not None:
-            room = max(self.max_new_tokens, _LEAST_ROOM_TO_FINISH)
-            can_go_on = [
-                (prompt + each.tokens, each) for _, prompt, each in members if len(prompt + each.tokens) < context
-            ]
-            requests = [Request.within(context, tokens, room, tuple(tokens[-16:])) for tokens, _ in can_go_on]
-            for (_, start), (rest,) in zip(can_go_on, self._generate(requests, 1, finish_at), strict=True):
-                # It still did not finish inside the limit, which is what the `finished` reward is for.
-                start.tokens += rest.tokens[: len(rest.tokens) - rest.finished]
-        return self.assess(self.distributed.interleave(self._scored(members, (0,))))
-
-    def _scored(self, members: Sequence[tuple[Example, Tokens, Completion]], seed: tuple[int, ...]) -> list[Sample]:
-        replies = [
-            Reply(example, [self.reader.message(prompt, each.tokens, each.finished)], each.tokens, each.finished)
-            for example, prompt, each in members
-        ]
-        # A reward that draws random numbers draws the same ones after a resume.
-        with self.distributed.failing_together(), seeded(*seed, self.distributed.rank), self.stopwatch("rewards"):
-            scores = self.rewards.score(replies)
-        return [
-            Sample(reply, Continuation(prompt, completion.tokens), completion.logprobs, score)
-            for (_, prompt, completion), reply, score in zip(members, replies, scores, strict=True)
-        ]
-
-    def _generate(self, requests: list[Request], group_size: int, temperature: float) -> list[list[Completion]]:
+    def _sample(self, requests: list[Request], group_size: int, temperature: float) -> list[list[Completion]]:
         stops = stop_tokens(self.network, self.chat_format.tokenizer)
 
         def halve_rows() -> str | None:
@@ -144,22 +74,38 @@ class Collector:
                 "Even one reply at a time does not fit. Lower --max-new-tokens, or shorten the prompts.",
             )
 
-    def assess(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
-        """A row for each, with what is measured only on held-out prompts, and the judge's opinion if there is one."""
-        rows = [sample.as_row() | self.rewards.measures(sample.reply, sample.score) for sample in samples]
-        for row, sample in zip(rows, samples, strict=True) if self.rewards.models else ():
-            row["too_long_to_score"] = self.rewards.is_unread(sample.score)
-        if self.judge:
-            mine = [sample.reply for sample in samples[self.distributed.rank :: self.distributed.size]]
-            with self.distributed.failing_together(), seeded(self.distributed.rank):
-                opinions = self.judge.score(mine)
-            for row, sample, score in zip(rows, samples, self.distributed.interleave(opinions), strict=True):
-                judged = self.judge.measures(sample.reply, score)
-                row.update({"judge": score.total}, **{f"judge_{name}": value for name, value in judged.items()})
-                if self.judge.models:
-                    row["too_long_to_score"] = row.get("too_long_to_score") or self.judge.is_unread(score)
-        return [row | {"completion_ids": sample.reply.tokens} for row, sample in zip(rows, samples, strict=True)]
+    def _score(self, attempts: Sequence[tuple[Example, Completion]], seed: tuple[int, ...]) -> list[Trajectory]:
+        trajectories = [Trajectory(example, [each], [self.reader.message(each)]) for example, each in attempts]
+        # With a seed, a reward that draws random numbers draws the same ones after a resume.
+        with self.distributed.failing_together(), seeded(*seed, self.distributed.rank), self.stopwatch("rewards"):
+            return self.rewards.score(trajectories)
 
-    def _request(self, example: Example, seed: tuple[int, ...]) -> Request:
-        prompt = self.chat_format.prompt(example, self.network.context_length)
-        return Request.within(self.network.context_length, prompt, self.max_new_tokens, seed)
+    def assess(self, trajectories: Sequence[Trajectory]) -> list[dict[str, Any]]:
+        """An evaluation's row for each, with the metrics that only held-out prompts get, and any judge's score."""
+        rows = [each.as_row() | self.rewards.metrics(each) for each in trajectories]
+        if self.judge:
+            with self.distributed.failing_together(), seeded(self.distributed.rank):
+                judged = self.judge.score(trajectories[self.distributed.rank :: self.distributed.size])
+            for row, each in zip(rows, self.distributed.interleave(judged), strict=True):
+                metrics = self.judge.metrics(each)
+                if "too_long_to_score" in metrics:
+                    row["too_long_to_score"] = metrics.pop("too_long_to_score") or row.get("too_long_to_score", False)
+                row |= {"judge": each.reward} | {f"judge_{name}": value for name, value in metrics.items()}
+        return [row | {"completion_ids": each.tokens} for row, each in zip(rows, trajectories, strict=True)]
+
+    def assess_again(self, examples: Sequence[Example], rows: Rows, finish_at: float | None = None) -> Rows:
+        """Score the replies of an earlier `assess` again. Given a temperature, first let them go on for longer."""
+        context, mine = self.network.context_length, slice(self.distributed.rank, None, self.distributed.size)
+        completions = [
+            Completion(self.chat_format.prompt(example, context), [*row["completion_ids"]], [], row["finished"])
+            for example, row in zip(examples[mine], rows[mine], strict=True)
+        ]
+        if finish_at is not None:
+            room = max(self.max_new_tokens, _LEAST_ROOM_TO_FINISH)
+            starts = [each for each in completions if len(each) < context]
+            requests = [Request.within(context, each.prompt + each.tokens, room, (*each.tokens,)) for each in starts]
+            for start, (rest,) in zip(starts, self._sample(requests, 1, finish_at), strict=True):
+                # It still did not finish inside the limit, which is what the `finished` reward is for.
+                start.tokens += rest.tokens[: len(rest.tokens) - rest.finished]
+        scored = self._score(list(zip(examples[mine], completions, strict=True)), (0,))
+        return self.assess(self.distributed.interleave(scored))

@@ -1,13 +1,17 @@
 """What is asked of a sampler, what it returns, and how a token is drawn."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlhf.types import Tokens
+from rlhf.types import Completion, Tokens
 
 _BLOCK = 128
 
@@ -32,14 +36,44 @@ class Request:
         return cls(prompt, min(max_new_tokens, context_length - len(prompt)), seed)
 
 
-@dataclass
-class Completion:
-    """Sampled tokens, the stop token included, with the sampler's log-prob of each."""
+class Session(Protocol):
+    """A sampler that is open. It takes new requests while it works on earlier ones."""
 
-    tokens: Tokens = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finished: bool = False
-    """Whether it ended with a stop token, and was not cut off."""
+    @property
+    def has_work(self) -> bool: ...
+
+    def submit(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """A group of completions for each request. They are empty at first, and `step` fills them in."""
+
+    def step(self) -> None:
+        """Decode for a little while."""
+
+
+class Sampler(ABC):
+    """Where completions come from. It is opened once per rollout, with the weights as they are then."""
+
+    @abstractmethod
+    def open(
+        self, group_size: int, temperature: float, stops: Collection[int], max_rows: int | None = None
+    ) -> AbstractContextManager[Session]:
+        """At most `max_rows` completions are decoded at a time."""
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        group_size: int,
+        temperature: float,
+        stops: Collection[int],
+        max_rows: int | None = None,
+    ) -> list[list[Completion]]:
+        """Open, complete all of the requests, and close."""
+        if not requests:
+            return []
+        with self.open(group_size, temperature, stops, max_rows) as session:
+            groups = session.submit(requests)
+            while session.has_work:
+                session.step()
+        return groups
 
 
 def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

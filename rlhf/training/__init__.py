@@ -1,1 +1,8 @@
-"""What the algorithms are built from: the engine, the optimiser, and the online and offline trainers."""
+"""What a trainer is built from. docs/extending.md shows a new one."""
+
+from rlhf.training.batch import Batch
+from rlhf.training.engine import Engine, Loss
+from rlhf.training.offline import OfflineTrainer
+from rlhf.training.online import OnlineTrainer
+
+__all__ = ["Batch", "Engine", "Loss", "OfflineTrainer", "OnlineTrainer"]

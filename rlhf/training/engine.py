@@ -1,4 +1,4 @@
-"""Run a step's work: shared among the processes by tokens, in micro-batches that fit in memory."""
+"""The engine runs a loss over a batch and steps the optimiser. It owns processes, micro-batches and memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,13 +13,14 @@ from rlhf.model.batching import MicroBatcher, share_of
 from rlhf.model.hardware import tokens_that_fit
 from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
+from rlhf.training.batch import Batch
 from rlhf.training.optimizer import Optimizer
-from rlhf.types import Unit
 
 Outputs = dict[str, Tensor]
-Work = Callable[[slice], Outputs]
-"""Outputs a run of the units. Where gradients are on, `loss` holds terms that are weighted for the whole step."""
+Loss = tuple[Tensor, Outputs]
+"""A micro-batch's loss terms, already weighted for the whole batch, and any other tensors to bring back."""
 
+_LOSS = "the loss"
 _ADVICE = "Shorten the longest sequences (--max-length, --max-new-tokens), use LoRA, or shard the model with --fsdp."
 _ADVICE_IF_SHARDED = (
     "Sharded processes cannot try again on their own. Lower --micro-batch-tokens or add "
@@ -27,67 +28,90 @@ _ADVICE_IF_SHARDED = (
 )
 
 
-def added(first: Outputs, second: Outputs) -> Outputs:
-    return first | second | {name: first[name] + second[name] for name in first.keys() & second.keys()}
-
-
 @dataclass
 class Engine:
+    """Each process is given the whole batch, computes its share of it, and gets all of the outputs back on its CPU."""
+
     distributed: Distributed
     networks: list[Network]
-    """All that a micro-batch goes through, one after the other."""
+    """Those that a micro-batch goes through, one after the other."""
     optimizer: Optimizer
     batcher: MicroBatcher
+    learning_rate: Callable[[], float]
     free_memory: Callable[[], bool] = bool
     """Frees what is only kept for speed, and returns whether there was any."""
 
-    def run(self, units: Sequence[Unit], *works: Work) -> Outputs:
-        """All the units' measures, joined in order, on every process's CPU. The loss's gradient goes to the optimizer.
+    def forward_backward(self, batch: Batch, *loss_functions: Callable[[Batch], Loss]) -> tuple[float, Outputs]:
+        """Add the gradient of the sum of the loss terms to the weights' gradients. Returns that sum and the outputs.
 
-        Several works take turns on each micro-batch, so that only one holds activations. Their losses add up.
+        Several functions take turns on each micro-batch, so that only one holds activations. Their losses add up.
         """
-        share = share_of(units, self.distributed.rank, self.distributed.size)
-        longest = max((sum(map(len, unit)) for unit in units[share]), default=0)
+        outputs = self._run(batch, loss_functions)
+        return outputs.pop(_LOSS, torch.zeros(0)).sum().item(), outputs
+
+    def step(self) -> float:
+        """Clip the gradient, update the weights and clear the gradient. Returns its norm before clipping."""
+        return self.optimizer.step(self.learning_rate())
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss_function: Callable[[Batch], Loss]) -> tuple[float, Outputs]:
+        """As `forward_backward`, without gradients."""
+        return self.forward_backward(batch, loss_function)
+
+    def forward(self, batch: Batch, function: Callable[[Batch], Tensor]) -> Tensor:
+        """A function's results for all the micro-batches, joined in order, without gradients."""
+        _, outputs = self.evaluate(batch, lambda micro_batch: (torch.zeros(0), {"result": function(micro_batch)}))
+        return outputs["result"]
+
+    def _run(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]]) -> Outputs:
+        rows, device, is_sharded = batch.rows, self.networks[0].device, self.distributed.shards
+        share = share_of(rows, self.distributed.rank, self.distributed.size)
+        longest = max((sum(map(len, row)) for row in rows[share]), default=0)
         if torch.is_grad_enabled() and longest > tokens_that_fit(self.networks) and self._start_recomputing():
             say("The longest sequences would not fit in memory, so activation checkpointing is on.")
 
         def attempt() -> list[Outputs]:
-            batches = self.batcher.split(units[share], self.networks)
-            done = [self._one(works, slice(share.start + each.start, share.start + each.stop)) for each in batches]
-            if self.distributed.shards and units:
-                # Shards are exchanged in every pass, so a process with fewer of them makes some that count for nothing.
-                shortest = min(range(len(units)), key=lambda index: sum(map(len, units[index])))
-                for _ in range(passes - len(batches)):
-                    self._one(works, slice(shortest, shortest + 1), weight=0)
+            slices = self.batcher.split(rows[share], self.networks)
+            parts = (slice(share.start + each.start, share.start + each.stop) for each in slices)
+            done = [self._run_micro_batch(batch.select(part, device), functions) for part in parts]
+            if is_sharded and rows:
+                # Every pass exchanges shards, so a process with fewer micro-batches adds some with a weight of 0.
+                shortest = min(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
+                for _ in range(passes - len(slices)):
+                    self._run_micro_batch(batch.select(slice(shortest, shortest + 1), device), functions, weight=0)
             return done
 
-        if self.distributed.shards:
-            passes = max(self.distributed.gather(len(self.batcher.split(units[share], self.networks))))
-        advice = _ADVICE_IF_SHARDED if self.distributed.shards else _ADVICE
+        if is_sharded:
+            passes = max(self.distributed.gather(len(self.batcher.split(rows[share], self.networks))))
+        advice = _ADVICE_IF_SHARDED if is_sharded else _ADVICE
         mine = within_memory(attempt, self._economise, advice)
         while torch.is_grad_enabled() and not self.optimizer.unscale():
             mine = within_memory(attempt, self._economise, advice)
+        return self._gathered(mine)
+
+    def _run_micro_batch(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]], weight: int = 1) -> Outputs:
+        done: Outputs = {}
+        for function in functions:
+            loss, outputs = function(batch)
+            if torch.is_grad_enabled():
+                self.optimizer.backward(weight * loss.sum())
+            total = done[_LOSS] + loss if _LOSS in done else loss
+            done |= {name: tensor.detach() for name, tensor in (outputs | {_LOSS: total}).items()}
+        return done
+
+    def _gathered(self, mine: list[Outputs]) -> Outputs:
         joined = {name: torch.cat([each[name] for each in mine]).cpu().numpy() for name in (mine[0] if mine else ())}
         shares = [each for each in self.distributed.gather(joined) if each]
-        measures: Outputs = defaultdict(lambda: torch.zeros(0))
+        outputs: Outputs = defaultdict(lambda: torch.zeros(0))  # An empty batch has every output, with no elements.
         for name in shares[0] if shares else ():
-            measures[name] = torch.cat([torch.from_numpy(each[name]) for each in shares])
-        return measures
-
-    def _one(self, works: Sequence[Work], batch: slice, weight: int = 1) -> Outputs:
-        done: Outputs = {}
-        for work in works:
-            measures = work(batch)
-            if torch.is_grad_enabled():
-                self.optimizer.backward(weight * measures["loss"].sum())
-            done = added(done, {name: values.detach() for name, values in measures.items()})
-        return done
+            outputs[name] = torch.cat([torch.from_numpy(each[name]) for each in shares])
+        return outputs
 
     def _economise(self) -> str | None:
         if self.distributed.shards:
             return None
         if torch.is_grad_enabled():
-            self.optimizer.discard_gradients()  # the failed pass may have added some of its own
+            self.optimizer.discard_gradients()  # The failed pass may have added some of its own.
         if self.free_memory():
             return "the sampler's memory freed after each rollout"
         if change := self.batcher.shrink():

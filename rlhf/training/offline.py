@@ -1,4 +1,4 @@
-"""The offline loop: epochs of batches from fixed data, with the loss left to the algorithm."""
+"""What the trainers that learn from fixed data share: epochs of batches, and evaluation."""
 
 import math
 from abc import abstractmethod
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import note
@@ -31,8 +30,9 @@ from rlhf.model.network import Network, context_length
 from rlhf.model.policy import stop_tokens
 from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.sampling import Request
-from rlhf.training.engine import Outputs
-from rlhf.training.trainer import Data, Inputs, ModelTrainer
+from rlhf.training.batch import Batch
+from rlhf.training.engine import Loss, Outputs
+from rlhf.training.trainer import Data, Inputs, ModelTrainer, pretrained_model
 from rlhf.types import Unit
 
 SHOWN_REPLIES, SHOWN_TOKENS = 4, 48
@@ -40,11 +40,9 @@ SHOWN_REPLIES, SHOWN_TOKENS = 4, 48
 Encode = Callable[[ChatFormat, Example], Unit]
 
 
-def load_data(
-    config: OfflineConfig, inputs: Inputs, pretrained: Pretrained, view: View, encode: Encode
-) -> tuple[ChatFormat, Data]:
+def load_data(config: OfflineConfig, inputs: Inputs, view: View, encode: Encode) -> tuple[Pretrained, ChatFormat, Data]:
     """The rows that fit. One that does not is dropped whole and counted, since cutting it would change it."""
-    lineage = Lineage.of(pretrained)
+    lineage = Lineage.of(pretrained := pretrained_model(config, inputs))
     loaded = load_tables(config, view.kind, inputs.get("data"), inputs.get("eval_data"), lineage.has_seen)
     chat_format, tables = cover(ChatFormat.of(config, pretrained, inputs.get("tokenizer")), view, *loaded)
     limit = min(config.max_length, context_length(pretrained.config), chat_format.tokenizer.model_max_length)
@@ -60,12 +58,15 @@ def load_data(
             note(f"Dropped: {message}. {advice}.")
         return table.select(fits)
 
-    return chat_format, Data(fitting(tables[0], "training"), fitting(tables[1], "held-out"), lineage)
+    return pretrained, chat_format, Data(fitting(tables[0], "training"), fitting(tables[1], "held-out"), lineage)
 
 
 class OfflineTrainer(ModelTrainer):
+    """Learns from fixed data. A subclass writes `loss`, and `train_step` from `next_batch` to `finish_step`."""
+
     shown: tuple[str, ...] = ("loss", "accuracy")
     writes = True
+    """Whether the model writes text, so that the report can show some."""
     config: Any
     encode: Encode
 
@@ -73,34 +74,43 @@ class OfflineTrainer(ModelTrainer):
         self, config: OfflineConfig, distributed: Distributed, data: Data, chat_format: ChatFormat, network: Network
     ) -> None:
         super().__init__(config, distributed, data, chat_format, network)
-        self.steps_an_epoch = math.ceil(len(data.train) / config.batch_size)
-        planned = math.ceil(config.epochs * self.steps_an_epoch)
+        self.steps_per_epoch = math.ceil(len(data.train) / config.batch_size)
+        planned = math.ceil(config.epochs * self.steps_per_epoch)
         self.last_step = config.steps or planned
         self.annealing_steps = max(planned, self.last_step)
 
     @abstractmethod
-    def measure(self, units: Sequence[Unit], constants: Tensor) -> Outputs:
-        """For a micro-batch: `loss`, and for pairs the scores `chosen` and `rejected`. → [B] each."""
+    def loss(self, batch: Batch) -> Loss:
+        """Each row's loss over `batch["denominator"]`. The outputs are its `loss`, and for a pair its two scores."""
 
-    def constants(self, table: ExampleTable, rows: list[int], units: Sequence[Unit]) -> Tensor:
-        """What the loss needs of each row that training does not change. → [B, ...]."""
-        return torch.zeros(len(rows))
+    def loss_denominator(self, batch: Batch) -> int:
+        """What the sum of the rows' losses is divided by."""
+        return len(batch)
 
-    def terms_in(self, units: Sequence[Unit]) -> int:
-        """What the sum of the losses is divided by."""
-        return len(units)
+    def precompute(self, batch: Batch, table: ExampleTable) -> None:
+        """Add to the batch what the loss needs and training does not change. `batch["row"]` indexes the table."""
 
-    def train_step(self) -> Outcome:
+    def next_batch(self) -> Batch:
         size, batch_size = len(self.data.train), self.config.batch_size
-        epoch, start = self.step // self.steps_an_epoch, self.step % self.steps_an_epoch * batch_size
+        epoch, start = self.step // self.steps_per_epoch, self.step % self.steps_per_epoch * batch_size
         rows = shuffled_rows(size, self.config.seed, epoch * size + start, min(batch_size, size - start))
-        loss, measures = self.run(self.data.train, rows)
-        metrics = {"loss": loss, "grad_norm": self.descend(), "epoch": epoch + (start + len(rows)) / size}
-        if "chosen" in measures:
-            metrics["accuracy"] = float(wins(measures["chosen"], measures["rejected"]).mean())
-        metrics |= {name: float(values.mean()) for name, values in measures.items() if name.endswith("_loss")}
+        return self.batch_of(self.data.train, rows)
+
+    def batch_of(self, table: ExampleTable, rows: Sequence[int]) -> Batch:
+        units = [self.encode(self.chat_format, table[row]) for row in rows]
+        # Neighbours share their prefixes in a pack, and their padding on the stock path.
+        keys = [unit[0].prompt if self.network.packed else [max(map(len, unit))] for unit in units]
+        order = sorted(range(len(units)), key=keys.__getitem__)
+        batch = Batch([units[index] for index in order], {"row": torch.tensor([rows[index] for index in order])})
+        batch.per_row["denominator"] = torch.full((len(batch),), self.loss_denominator(batch))
+        self.precompute(batch, table)
+        return batch
+
+    def finish_step(self, metrics: Metrics) -> Outcome:
+        """Count the step, and return its metrics."""
+        size, (epoch, batches) = len(self.data.train), divmod(self.step, self.steps_per_epoch)
         self.step += 1
-        return Outcome(metrics)
+        return Outcome({**metrics, "epoch": epoch + min((batches + 1) * self.config.batch_size, size) / size})
 
     def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:
         if any(line["grad_norm"] != 0 for line in recent):
@@ -114,10 +124,12 @@ class OfflineTrainer(ModelTrainer):
     def evaluate(self) -> Outcome:
         if not (examples := list(self.data.held_out)):
             return Outcome({})
-        loss, measures = self.run(self.data.held_out, range(len(examples)))
+        batch = self.batch_of(self.data.held_out, range(len(examples)))
+        loss, outputs = self.engine.evaluate(batch, self.loss)
+        per_row = {name: values[batch["row"].argsort()].double().numpy() for name, values in outputs.items()}
         rows = [
             example.as_row(other_columns=False)
-            | {"scores": {name: float(values[index]) for name, values in measures.items()}}
+            | {"scores": {name: float(values[index]) for name, values in per_row.items()}}
             for index, example in enumerate(examples)
         ]
         if self.writes:
@@ -125,10 +137,10 @@ class OfflineTrainer(ModelTrainer):
             shown = [index for index in sorted(firsts)[:SHOWN_REPLIES] if examples[index].prompt[-1]["content"]]
             for index, reply in zip(shown, self.replies_to([examples[index] for index in shown]), strict=True):
                 rows[index]["model_reply"] = reply
-        if "chosen" in measures:
-            metrics = agreement(self.data.held_out, measures["chosen"], measures["rejected"])
+        if "chosen" in per_row:
+            metrics = agreement(self.data.held_out, per_row["chosen"], per_row["rejected"])
         else:
-            interval = mean_interval(measures["loss"], self.data.held_out.prompt_keys, measures["tokens"])
+            interval = mean_interval(per_row["loss"], self.data.held_out.prompt_keys, per_row["tokens"])
             metrics = dict(zip(("loss_low", "loss_high"), interval, strict=True))
         return Outcome({"loss": loss, **metrics, "rows": len(examples)}, rows)
 
@@ -140,34 +152,17 @@ class OfflineTrainer(ModelTrainer):
         with self.network.for_rollout() as network:
             replies = [reply for (reply,) in generate(network, requests, 1, 0, stops)]
         reader = ReplyReader(self.chat_format)
-        return [
-            text_of([reader.message(prompt, reply.tokens, reply.finished)]) + ("" if reply.finished else " […]")
-            for prompt, reply in zip(prompts, replies, strict=True)
-        ]
+        return [text_of([reader.message(reply)]) + ("" if reply.finished else " […]") for reply in replies]
 
     def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
         old, new = (wins(scores(rows, "chosen"), scores(rows, "rejected")).tolist() for rows in (before, after))
         return compare("accuracy", old, new, "prompts", prompts)
 
-    def run(self, table: ExampleTable, rows: Sequence[int]) -> tuple[float, dict[str, np.ndarray]]:
-        """The mean loss and each row's measures. Gradients are added up too, unless they are off."""
-        units = [self.encode(self.chat_format, table[row]) for row in rows]
-        terms = self.terms_in(units)
-        # Neighbours share their prefixes in a pack, and their padding on the stock path.
-        keys = [unit[0].prompt if self.network.packed else [max(map(len, unit))] for unit in units]
-        order = sorted(range(len(units)), key=keys.__getitem__)
-        units = [units[index] for index in order]
-        constants = self.constants(table, [rows[index] for index in order], units).to(self.network.device)
 
-        def work(batch: slice) -> Outputs:
-            measures = self.measure(units[batch], constants[batch])
-            return measures | {"loss": measures["loss"] / terms}
-
-        back = np.argsort(order)
-        measures = {name: each.double().numpy()[back] for name, each in self.engine.run(units, work).items()}
-        return float(measures["loss"].sum()), measures | {"loss": measures["loss"] * terms}
+def pair_accuracy(outputs: Outputs) -> float:
+    return float(wins(outputs["chosen"].numpy(), outputs["rejected"].numpy()).mean(dtype=float))
 
 
 def scores(rows: Rows, name: str) -> np.ndarray:
-    """One of the measures in an evaluation's rows."""
+    """One of the per_row in an evaluation's rows."""
     return np.array([row["scores"][name] for row in rows], float)

@@ -1,16 +1,15 @@
-"""The online loop: sample groups, score them, and hand them to an algorithm's `update`."""
+"""What the trainers that learn from their own samples share: rollouts, their metrics, and evaluation."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from classic.core.kl import k3
+from classic.runtime.hooks import Extras
 from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Overrides
 from classic.runtime.run.trainer import Metrics, Outcome, Rows
@@ -25,150 +24,131 @@ from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.views import ROLLOUT, check_prompts_fit
 from rlhf.model.lineage import Lineage
+from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
 from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
-from rlhf.rollout.collector import Collector, Group, Sample
+from rlhf.rollout.collector import Collector
+from rlhf.training.batch import Batch
 from rlhf.training.trainer import Data, Inputs, ModelTrainer, pretrained_model
-from rlhf.types import Continuation
+from rlhf.types import Group, Trajectory
 
 LOGGED_GROUPS = 4
 
 
-@dataclass(frozen=True)
-class OnlineJob:
-    """A run's inputs, loaded."""
-
-    distributed: Distributed
-    data: Data
-    rewards: RewardMix
-    judge: RewardMix | None
-    overrides: Overrides
-    policy: Policy
-
-    @classmethod
-    def load(cls, config: OnlineConfig, distributed: Distributed, inputs: Inputs) -> "OnlineJob":
-        """The model's weights come last, after all that could be wrong with the rest has been looked for."""
-        rewards, judge = reward_and_judge(config, inputs)
-        pretrained = pretrained_model(config, inputs)
-        inherited = Lineage.joined([Lineage.of(pretrained), *(each.lineage for each in rewards.models)])
-        seen = Lineage.joined([inherited, *(each.lineage for each in (judge.models if judge else ()))])
-        train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"), seen.has_seen)
-        rewards.check(chain(train, held_out))
-        if judge and held_out:
-            judge.check(held_out)
-
-        chat_format = ChatFormat.of(config, pretrained, inputs.get("tokenizer"))
-        chat_format, (train, held_out) = cover(chat_format, ROLLOUT, train, held_out)
-        check_prompts_fit(chain(train, held_out), chat_format, context_length(pretrained.config))
-        overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
-        policy = Policy(pretrained, chat_format, config, distributed)
-        return cls(distributed, Data(train, held_out, inherited), rewards, judge, overrides, policy)
-
-
 class OnlineTrainer(ModelTrainer):
+    """Learns from its own samples. A subclass writes `train_step`, from `rollout` to `finish_step`."""
+
     shown = ("reward", "kl", "finished", "length")
     config: OnlineConfig
-    overridable: tuple[str, ...]
+    overridable: tuple[str, ...] = ()
+    """Which of `advantages` and `policy_loss` the user may replace."""
 
-    def __init__(self, config: OnlineConfig, job: OnlineJob, *others: Network | nn.Module) -> None:
-        self.policy, self.rewards, self.overrides = job.policy, job.rewards, job.overrides
-        super().__init__(config, job.distributed, job.data, job.policy.chat_format, job.policy.network, *others)
+    def __init__(self, config: OnlineConfig, distributed: Distributed, inputs: Inputs) -> None:
+        """The model's weights are loaded last, after everything else has been checked."""
+        self.config, self.distributed = config, distributed
+        self.rewards, judge = reward_and_judge(config, inputs)
+        pretrained, chat_format, data = _load_prompts(config, inputs, self.rewards, judge)
+        self.overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
+        self.policy = Policy(pretrained, chat_format, config, distributed)
+        super().__init__(config, distributed, data, chat_format, self.policy.network, *self.build_other_networks())
         self.collector = Collector(
-            self.network,
-            job.policy.chat_format,
-            job.rewards,
-            job.judge,
-            job.distributed,
-            config.max_new_tokens,
-            self.stopwatch,
+            self.network, chat_format, self.rewards, judge, distributed, config.max_new_tokens, self.stopwatch
         )
         self.engine.free_memory = self.collector.sampler.stop_keeping
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
-        self.setup |= job.overrides.checked(type(self).__name__.lower(), self.overridable)
-        if any(each and each.writes_the_date for each in (job.rewards, job.judge)):
-            self.setup["template_date"] = self.chat_format.date.isoformat()
-        mixes = {name: mix for name, mix in (("reward", job.rewards), ("judge", job.judge)) if mix}
+        self.prompts_used = self._prompts_at_last_step = 0
+
+        mixes = {name: mix for name, mix in (("reward", self.rewards), ("judge", judge)) if mix}
+        self.setup |= self.overrides.checked(type(self).__name__.lower(), self.overridable)
         self.setup |= {"judge_parts": "none"} | {f"{name}_parts": mix.description for name, mix in mixes.items()}
+        if any(mix.writes_the_date for mix in mixes.values()):
+            self.setup["template_date"] = chat_format.date.isoformat()
         self.mendable = {name: mix.fingerprint for name, mix in mixes.items()}
         self.initial_warnings = flawed_reward_models(mixes.values())
-        self.prompts_used = 0
 
-    @abstractmethod
-    def update(self, groups: list[Group]) -> dict[str, Any]:
-        """Learn from a rollout, and return metrics for the log."""
+    def build_other_networks(self) -> list[Network | nn.Module]:
+        """Those that are trained beside the policy, such as a critic."""
+        return []
 
     def rollout(self) -> list[Group]:
+        """Sample and score a group of trajectories for each of the next `prompts_per_step` prompts."""
         config, first = self.config, self.prompts_used
         self.prompts_used += config.prompts_per_step
+        self.rewards.state.global_step = self.step
         rows = shuffled_rows(len(self.data.train), config.seed, first, config.prompts_per_step)
         seeds = [(config.seed, number, 1) for number in range(first, self.prompts_used)]
-        examples = [self.data.train[row] for row in rows]
-        groups = self.collector.collect(examples, seeds, config.group_size, config.temperature)
-        scores = iter(self.rewards.with_worst_for_unread([sample.score for group in groups for sample in group]))
-        return [[replace(sample, score=next(scores)) for sample in group] for group in groups]
+        # If a reward fails, the weights are still those of the last whole step, and can be saved.
+        self.is_between_steps = True
+        groups = self.collector.collect(
+            [self.data.train[row] for row in rows], seeds, config.group_size, config.temperature
+        )
+        self.is_between_steps = False
+        self.rewards.give_worst_to_unread(list(chain.from_iterable(groups)))
+        return groups
 
-    def rollout_or_nothing(self) -> list[Group]:
-        """If a reward fails, the state is still that of the last whole step, and can be saved."""
-        prompts_used = self.prompts_used
-        try:
-            return self.rollout()
-        except BaseException:
-            self.prompts_used, self.is_between_steps = prompts_used, True
-            raise
-
-    def train_step(self) -> Outcome:
-        self.rewards.state.global_step = self.step
-        groups = self.rollout_or_nothing()
-        samples = list(chain.from_iterable(groups))
-        tokens = sum(len(sample.reply.tokens) for sample in samples)
-        totals = np.array([sample.score.total for sample in samples if sample.score.total is not None])
-        if not len(totals):
-            say(f"No completion of step {self.step + 1} has a reward, so there is nothing to learn from it.")
-        metrics = {
-            **metrics_of([sample.as_row() for sample in samples]),
-            "reward_std": float(np.std(totals - totals[0])) if len(totals) else None,  # exactly 0 if all are equal
-            "completion_tokens": tokens,
-            # The mean surprise of a model's own samples estimates its entropy, at no cost.
-            "entropy": -sum(sum(sample.sampler_logprobs) for sample in samples) / tokens,
-            **self.update(groups),
-        }
-        if self.rewards.models:
-            metrics["too_long_to_score"] = mean(self.rewards.is_unread(sample.score) for sample in samples)
-        logged = self.distributed.gather(self.rewards.logged())
-        for name in {name: None for share in logged for name in share}:
-            is_taken = name in (*metrics, "step", "seconds") or name.startswith("eval_")
-            metrics[f"logged/{name}" if is_taken else name] = mean(share.get(name) for share in logged)
-        self.step += 1
-        shown = enumerate(groups[:LOGGED_GROUPS])
-        return Outcome(metrics, [{"group": index, **each.as_row()} for index, group in shown for each in group])
-
-    def minibatches(self, count: int) -> Iterator[list[int]]:
-        """Indices for each update. Every pass uses the same runs, which keep groups together, in a new order."""
-        parts = np.array_split(np.arange(count), min(self.config.minibatches, max(count, 1)))
+    def in_passes(self, minibatches: Sequence[Batch]) -> Iterator[Batch]:
+        """Each of them once per pass, in a new order."""
         random = np.random.default_rng([self.config.seed, self.step, 2])
         for _ in range(self.config.passes):
-            for index in random.permutation(len(parts)):
-                yield parts[index].tolist()
+            yield from (minibatches[index] for index in random.permutation(len(minibatches)))
 
-    @torch.no_grad()
-    def per_token(self, samples: Sequence[Sample], measure: Callable[[list[Continuation]], Tensor]) -> Tensor:
-        """A measure of every sampled token, without gradients. → [N, ...]."""
-        texts = [sample.continuation for sample in samples]
-        return self.engine.run([[text] for text in texts], lambda batch: {"found": measure(texts[batch])})["found"]
-
-    def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> Tensor:
-        """→ [N]."""
+    def reference_logprobs(self, batch: Batch, temperature: float) -> Tensor:
+        """The log-prob of each token under the model from before training. → [N]."""
         with self.stopwatch("reference"):
-            return self.per_token(samples, lambda texts: self.policy.reference_logprobs(texts, temperature))
+            return self.engine.forward(batch, lambda each: self.policy.reference_logprobs(each.sequences, temperature))
 
-    def measure_kl(self, samples: Sequence[Sample], temperature: float) -> float:
+    def measure_kl(self, trajectories: Sequence[Trajectory], temperature: float) -> float:
         """KL(policy‖reference) per token, from samples of the policy as it stands.
 
         The sampler's log-probs would add its rounding. These round as the reference's do, so the KL starts at 0.
         """
-        current = self.per_token(samples, lambda texts: self.network.logprobs(texts, temperature))
-        return k3(current, self.reference_logprobs(samples, temperature)).mean().item()
+        batch = Batch.of(trajectories)
+        logprobs = self.engine.forward(batch, lambda each: self.network.logprobs(each.sequences, temperature))
+        return k3(logprobs, self.reference_logprobs(batch, temperature)).mean().item()
+
+    def sampler_gap(self, batch: Batch, logprobs: Tensor) -> float:
+        """The largest difference between the trainer's log-prob of a token and the sampler's."""
+        return (logprobs - batch["sampler_logprobs"]).abs().max().item() if len(batch) else 0.0
+
+    def loss_extras(self, batch: Batch, logprobs: Tensor, old_logprobs: Tensor) -> Extras:
+        """What a user's `policy_loss` may ask for."""
+        return {
+            "logprobs": lambda: logprobs,
+            "old_logprobs": lambda: old_logprobs,
+            "reference_logprobs": lambda: batch["reference_logprobs"],
+            "entropy": lambda: self.network.entropy(batch.sequences, self.config.temperature),
+            "lengths": lambda: batch.lengths,
+        }
+
+    def finish_step(self, groups: list[Group], updates: Sequence[Metrics], others: Metrics | None = None) -> Outcome:
+        """Count the step, and return its metrics: the rollout's, its updates' and any `others`.
+
+        Of several updates, the log has the mean of each loss and of the norm, and the rest from the first.
+        """
+        trajectories = list(chain.from_iterable(groups))
+        rewards = np.array([each.reward for each in trajectories if each.reward is not None])
+        if not len(rewards):
+            say(f"No completion of step {self.step + 1} has a reward, so there is nothing to learn from it.")
+        tokens = sum(len(each.tokens) for each in trajectories)
+        metrics: dict[str, Any] = metrics_of([each.as_row() for each in trajectories])
+        metrics["reward_std"] = float(np.std(rewards - rewards[0])) if len(rewards) else None  # 0 if all are equal.
+        metrics["completion_tokens"] = tokens
+        # The mean surprise of a model's own samples estimates its entropy, at no cost.
+        metrics["entropy"] = -sum(sum(turn.logprobs) for each in trajectories for turn in each.turns) / tokens
+        for name, first in updates[0].items():
+            metrics[name] = mean(each[name] for each in updates) if name.endswith(("loss", "grad_norm")) else first
+        metrics |= others or {}
+        if self.rewards.models:
+            metrics["too_long_to_score"] = mean(self.rewards.is_unread(each.reward_parts) for each in trajectories)
+        logged = self.distributed.gather(self.rewards.logged())
+        for name in {name: None for share in logged for name in share}:
+            is_taken = name in (*metrics, "step", "seconds") or name.startswith("eval_")
+            metrics[f"logged/{name}" if is_taken else name] = mean(share.get(name) for share in logged)
+
+        self.step, self._prompts_at_last_step = self.step + 1, self.prompts_used
+        shown = enumerate(groups[:LOGGED_GROUPS])
+        return Outcome(metrics, [{"group": index, **each.as_row()} for index, group in shown for each in group])
 
     def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:
         return online_warnings(recent, self.config.max_new_tokens, rewards_finishing="finished" in self.rewards.parts)
@@ -223,17 +203,24 @@ class OnlineTrainer(ModelTrainer):
         return remarks
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"prompts_used": self.prompts_used}
+        return super().state_dict() | {"prompts_used": self._prompts_at_last_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.prompts_used = state["prompts_used"]
+        self.prompts_used = self._prompts_at_last_step = state["prompts_used"]
 
 
-def largest_gap(current: Tensor, sampler: Tensor) -> float:
-    return (current - sampler).abs().max().item() if len(current) else 0.0
-
-
-def combine_updates(updates: list[dict[str, Any]]) -> dict[str, Any]:
-    """A rollout's metrics: the mean loss and norm, and the rest from before the weights moved."""
-    return updates[0] | {name: mean(update[name] for update in updates) for name in ("loss", "grad_norm")}
+def _load_prompts(
+    config: OnlineConfig, inputs: Inputs, rewards: RewardMix, judge: RewardMix | None
+) -> tuple[Pretrained, ChatFormat, Data]:
+    pretrained = pretrained_model(config, inputs)
+    inherited = Lineage.joined([Lineage.of(pretrained), *(each.lineage for each in rewards.models)])
+    seen = Lineage.joined([inherited, *(each.lineage for each in (judge.models if judge else ()))])
+    train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"), seen.has_seen)
+    rewards.check(chain(train, held_out))
+    if judge and held_out:
+        judge.check(held_out)
+    chat_format = ChatFormat.of(config, pretrained, inputs.get("tokenizer"))
+    chat_format, (train, held_out) = cover(chat_format, ROLLOUT, train, held_out)
+    check_prompts_fit(chain(train, held_out), chat_format, context_length(pretrained.config))
+    return pretrained, chat_format, Data(train, held_out, inherited)

@@ -1,4 +1,4 @@
-"""What the trainers share: an optimiser, a engine for each step's work, and the export."""
+"""What the trainers share: an engine, the verdict on held-out rows, checkpoints and the export."""
 
 import dataclasses
 import json
@@ -14,6 +14,7 @@ import numpy as np
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from classic.runtime.hooks import Extras
 from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Advantages, PolicyLoss
 from classic.runtime.run.resuming import earlier_record
@@ -65,8 +66,12 @@ def pretrained_model(config: ModelConfig, inputs: Inputs) -> Pretrained:
 
 
 class ModelTrainer(Trainer):
+    """It has an `engine` for the algorithm's `train_step`, and looks after the verdict, checkpoints and the export."""
+
+    command = ""
+    """What its run folders are called. Default: the name of the class, in lower case."""
     annealing_steps: int
-    """Where the learning rate would reach 0, with --anneal-lr."""
+    """The step at which the learning rate would reach 0, with --anneal-lr."""
 
     def __init__(
         self,
@@ -78,55 +83,47 @@ class ModelTrainer(Trainer):
         *others: Network | nn.Module,
     ) -> None:
         """`network` is exported. The `others` are trained beside it."""
-        self.config, self.distributed, self.data, self.chat_format, self.network = (
-            config,
-            distributed,
-            data,
-            chat_format,
-            network,
-        )
-        self.exports_best = config.export_best
-        self.lineage = Lineage.joined([data.inherited, Lineage.of_rows(data.train)])
+        self.config, self.distributed, self.data = config, distributed, data
+        self.chat_format, self.network, self.exports_best = chat_format, network, config.export_best
+        networks = [each for each in (network, *others) if isinstance(each, Network)]
+        for each in networks if config.activation_checkpointing else ():
+            each.recompute_activations()
+        modules = [each.model if isinstance(each, Network) else each for each in (network, *others)]
+        self.optimizer, batcher = Optimizer(modules, config, distributed), MicroBatcher(config.micro_batch_tokens)
+        self.engine = Engine(distributed, networks, self.optimizer, batcher, self.learning_rate)
+
         is_version_1 = version_1.made(earlier_record(config))
+        self.setup = self._describe_inputs() | (version_1.SETUP if is_version_1 else {})
+        self.lineage = Lineage.joined([data.inherited, Lineage.of_rows(data.train)])
         self.is_untouched = ~self.lineage.has_seen(data.held_out)
         # Every other prompt picks the best checkpoint, which leaves the rest to judge it. Version 1 picked on all.
         self.picks = (np.unique(data.held_out.prompt_keys, return_inverse=True)[1] % 2 == 0) | is_version_1
         self.judges = self.is_untouched & ~(self.picks & config.export_best)
         if config.export_best:  # To the export, being picked on a prompt is being trained on it.
             self.lineage = Lineage.joined([self.lineage, Lineage.of_rows(data.held_out.select(self.picks))])
-        networks = [each for each in (network, *others) if isinstance(each, Network)]
-        if config.activation_checkpointing:
-            for each in networks:
-                each.recompute_activations()
-        modules = [each.model if isinstance(each, Network) else each for each in (network, *others)]
-        self.optimizer = Optimizer(modules, config, distributed)
-        self.engine = Engine(distributed, networks, self.optimizer, MicroBatcher(config.micro_batch_tokens))
-        prompt_format = (
-            chat_format.raw_text,
-            chat_format.template_kwargs,
-            chat_format.tokenizer.chat_template,
-            len(chat_format.tokenizer),
-        )
-        self.setup = {
-            "data": data.train.description,
-            "held_out_data": data.held_out.description,
-            "held_out_prompts": f"{zlib.crc32(data.held_out.prompt_keys.tobytes()):08x}",
-            "prompt_format": f"{zlib.crc32(json.dumps(prompt_format).encode()):08x}",
-            "lr": config.learning_rate,
-            "dtype": dtype_name(distributed.dtype),
-            "path": "fast" if network.packed else "stock",
-        }
-        self.setup |= version_1.SETUP if is_version_1 else {}
-        if chat_format.writes_the_date:
-            self.setup["template_date"] = chat_format.date.isoformat()
         if distributed.size > 1:
             layout = "a shard of every weight (FSDP2)" if distributed.shards else "a whole model"
             say(f"{distributed.size} processes, each with {layout}.")
 
-    def descend(self) -> float:
-        """Take the optimiser's step on the gradients so far, and return their norm."""
+    def _describe_inputs(self) -> dict[str, Any]:
+        chat, data = self.chat_format, self.data
+        prompt_format = chat.raw_text, chat.template_kwargs, chat.tokenizer.chat_template, len(chat.tokenizer)
+        return {
+            "data": data.train.description,
+            "held_out_data": data.held_out.description,
+            "held_out_prompts": f"{zlib.crc32(data.held_out.prompt_keys.tobytes()):08x}",
+            "prompt_format": f"{zlib.crc32(json.dumps(prompt_format).encode()):08x}",
+            "lr": self.config.learning_rate,
+            "dtype": dtype_name(self.distributed.dtype),
+            "path": "fast" if self.network.packed else "stock",
+        } | ({"template_date": chat.date.isoformat()} if chat.writes_the_date else {})
+
+    def learning_rate(self) -> float:
         remaining = 1 - self.step / self.annealing_steps if self.config.anneal_lr else 1
-        return self.optimizer.step(self.config.learning_rate * remaining)
+        return self.config.learning_rate * remaining
+
+    def callback_extras(self) -> Extras:
+        return {"model": lambda: self.network.model, "tokenizer": lambda: self.chat_format.tokenizer}
 
     @abstractmethod
     def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:

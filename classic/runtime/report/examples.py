@@ -47,7 +47,7 @@ class Examples:
             row for row in after if None not in (row.get("scores", {}).get(each) for each in ("chosen", "rejected"))
         ]
         both = list(zip(before, after, strict=False))
-        is_scored = run.record["command"] in ("rlhf grpo", "rlhf ppo")  # other rows hold the user's own columns
+        is_scored = any("completion" in row and "finished" in row and "reward" in row for row in before[:1])
         return cls(
             (_scored_replies if is_scored else _plain_replies)(both),
             _groups(run),

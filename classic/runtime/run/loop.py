@@ -10,6 +10,7 @@ from typing import Any
 
 from classic.runtime.config import RunConfig
 from classic.runtime.errors import Diverged, RunStopped, StopTraining, UserError
+from classic.runtime.hooks import call_with
 from classic.runtime.logging.progress import progress_display
 from classic.runtime.logging.terminal import describe, keeping_notes, say
 from classic.runtime.logging.trackers import check_installed, tracking
@@ -17,7 +18,7 @@ from classic.runtime.report.diagnostics import diagnostics
 from classic.runtime.run.checkpoints import Checkpoints
 from classic.runtime.run.folder import RunFolder, claim
 from classic.runtime.run.resuming import check_same_setup, lasting_settings, lasting_setup, recorded_settings
-from classic.runtime.run.trainer import Callback, Metrics, Outcome, Run, Trainer
+from classic.runtime.run.trainer import Callback, Metrics, Outcome, Rows, Run, Trainer
 from classic.runtime.system.files import plain, read_lines
 from classic.runtime.system.ranks import Ranks
 from classic.runtime.system.signals import deferred_signals
@@ -173,11 +174,11 @@ class _Loop:
             while trainer.step < trainer.last_step:
                 previous = trainer.step
                 with self.saving_on_failure():
-                    line = self.take_step()
+                    line, samples = self.take_step()
                     with suppress(OSError):  # The terminal may have gone.
                         show(trainer.step, {name: line.get(name) for name in trainer.shown})
                     self.watch(line)
-                    called_off = self.is_called_off(callbacks, line)
+                    called_off = self.is_called_off(callbacks, line, samples)
 
                 if config.save_every:
                     due = times_passed(config.save_every, previous, trainer.step) > 0
@@ -214,11 +215,11 @@ class _Loop:
     def how_to_resume(self) -> str:
         return f"Saved step {self.trainer.step}. Add --out {self.path} --resume to the same command to continue."
 
-    def is_called_off(self, callbacks: Sequence[Callback], line: Metrics) -> bool:
-        called_off = False
+    def is_called_off(self, callbacks: Sequence[Callback], line: Metrics, samples: Rows) -> bool:
+        called_off, extras = False, {**self.trainer.callback_extras(), "samples": lambda: samples}
         for callback in callbacks:
             try:
-                callback(dict(line))
+                call_with(callback, [dict(line)], extras)
             except StopTraining:
                 called_off = True
         return called_off
@@ -235,7 +236,7 @@ class _Loop:
         # A long log takes longer to draw, and must not slow the run.
         self.report_due = began + max(SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - began))
 
-    def take_step(self) -> Metrics:
+    def take_step(self) -> tuple[Metrics, Rows]:
         trainer, previous, began = self.trainer, self.trainer.step, time.perf_counter()
         trainer.is_between_steps = False
         with trainer.stopwatch("updates"):
@@ -252,7 +253,7 @@ class _Loop:
                 self.folder.append("samples.jsonl", ({"step": trainer.step, **row} for row in outcome.rows))
                 self.folder.append("metrics.jsonl", [line])
             trainer.is_between_steps = True
-        return line
+        return line, outcome.rows
 
     def watch(self, line: Metrics) -> None:
         """Say each kind of concern once. A run too short to fill the window is judged at its end."""

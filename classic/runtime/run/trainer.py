@@ -7,12 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from classic.runtime.hooks import Extras
 from classic.runtime.logging.stopwatch import Stopwatch
 
 Metrics = Mapping[str, Any]
 """A step's metrics, as in metrics.jsonl."""
-Callback = Callable[[Metrics], object]
-"""Called on the main process after each step. It may raise `StopTraining`."""
+Callback = Callable[..., object]
+"""Called with the metrics on the main process after each step. It may raise `StopTraining`.
+
+It may also name `model`, `samples` and, in `rlhf`, `tokenizer` as parameters.
+"""
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -91,6 +95,9 @@ class Trainer(ABC):
     @abstractmethod
     def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
         """What the rows of two evaluations show, and what to do next."""
+
+    def callback_extras(self) -> Extras:
+        return {}
 
     def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:
         """What looks wrong in the last few steps, by kind, in plain words and with the setting to change."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from classic.runtime.kernels.private import compiler_settings
 from rlhf.model.attention.interface import Layer, soft_cap
 
 BLOCK = 128
@@ -45,7 +46,7 @@ def attend_in_blocks(mask: BlockMask, layer: Layer, query: Tensor, key: Tensor, 
     needs_gradient = torch.is_grad_enabled()
     # Every call asks for every gradient, so that one compiled kernel serves the policy and its reference alike.
     # torch keeps these settings for each thread. A float that it did not specialise on would fail to compile.
-    with torch.enable_grad(), torch._dynamo.config.patch(recompile_limit=128, specialize_float=True):
+    with torch.enable_grad(), compiler_settings(recompile_limit=128, specialize_float=True):
         operands = (each if each.requires_grad else each.requires_grad_() for each in filled)
         output = _kernel()(
             *operands, score_mod=_capping(layer.softcap), block_mask=mask, scale=layer.scale, enable_gqa=True

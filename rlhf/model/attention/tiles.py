@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from classic.runtime.kernels.matmul import batched_linear, prefers_single_matrices
+from classic.runtime.kernels.private import softmax_backward
 from rlhf.model.attention.interface import Layer, scores_of, soft_cap
 
 # Attention weights kept for each number in a query. That is all of them where a query sees up to about 600 keys.
@@ -71,7 +72,7 @@ class _Attention(torch.autograd.Function):
                 weights, cap_gradient = _weights(tile, ctx.layer, query, key, value.dtype)
             queries, grad_output = (each[:, tile.queries].flatten(1, 2) for each in (narrow_query, grad))
             grad_weights = _matmul(grad_output, value.index_select(1, tile.keys).mT)
-            grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_scores = softmax_backward(grad_weights, weights)
             if cap_gradient is not None:
                 grad_scores.mul_(cap_gradient)
             from_keys = _matmul(grad_scores, narrow_key.index_select(1, tile.keys))

@@ -12,22 +12,23 @@ from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import say
 from rlhf.data.example import Example, Message, assistant
 from rlhf.model.chat.format import ChatFormat
-from rlhf.types import Tokens
+from rlhf.types import Completion
 
 
 @dataclass(frozen=True)
 class ReplyReader:
     chat_format: ChatFormat
 
-    def message(self, prompt: Tokens, tokens: Tokens, finished: bool) -> Message:
+    def message(self, completion: Completion) -> Message:
         """Its content is all of the sampled text, unless the model writes in channels, as gpt-oss does."""
+        prompt, tokens = completion.prompt, completion.tokens
         if self._channel_parser:
             from trl.chat_template_utils import parse_response
 
             nothing = [self.chat_format.tokenizer.eos_token_id]
             prefill, whole = (parse_response(self._channel_parser, each, prefix=prompt) for each in (nothing, tokens))
             return assistant("") | whole | {"content": whole["content"].removeprefix(prefill["content"])}
-        return assistant(self.chat_format.decode(tokens[: len(tokens) - finished]))
+        return assistant(self.chat_format.decode(tokens[: len(tokens) - completion.finished]))
 
     @cached_property
     def _channel_parser(self) -> PreTrainedTokenizerBase | None:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from classic.runtime.kernels.matmul import linear
+from classic.runtime.kernels.private import is_plain_backward
 from rlhf.model.kernels.precision import compute_dtype, rounded_copy
 
 
@@ -46,6 +48,21 @@ class Head:
         if not torch.is_grad_enabled():  # or trainable weights would still seem to need a gradient
             operands = [None if each is None else each.detach() for each in operands]
         return _ChunkedLogprobs.apply(*operands, matrix, targets, self, temperature)
+
+    def entropy(self, hidden: Tensor, temperature: float) -> Tensor:
+        """[N, H] → [N]. The logits of a few tokens at a time are held, and recomputed for the backward pass."""
+
+        def of_chunk(chunk: Tensor) -> Tensor:
+            logits = self.projection(chunk).float() * self.scale
+            return entropy_of(
+                (logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap) / temperature
+            )
+
+        return torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in hidden.split(256)])
+
+
+def entropy_of(logits: Tensor) -> Tensor:
+    return logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -107,7 +124,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 def _is_accumulating(weight: Tensor) -> bool:
     """Whether this backward pass would end by adding to `weight.grad`, as `torch.autograd.grad` does not."""
-    return weight.is_leaf and weight.grad is not None and torch.autograd._is_checkpoint_valid()
+    return weight.is_leaf and weight.grad is not None and is_plain_backward()
 
 
 def kept_bytes(hidden: Tensor) -> int:

@@ -1,7 +1,6 @@
 """Faster or leaner `forward`s for a stock model's layers. Weights, names and classes stay as they are."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,9 +18,9 @@ ADAPTER = "default"
 
 
 def linear_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """The outermost layers that are plain matmuls. A subclass may do more, and is left alone."""
+    """The outermost layers that are plain matmuls. A subclass may do more, so it keeps its own `forward` and PEFT's."""
     for child in model.children():
-        if type(child) in (nn.Linear, Conv1D, LoraLinear):
+        if type(base_of(child)) in (nn.Linear, Conv1D):
             yield child
         else:
             yield from linear_layers(child)
@@ -37,14 +36,14 @@ def weight_and_bias(layer: nn.Module, dtype: torch.dtype | None = None) -> tuple
 
 
 def base_of(layer: nn.Module) -> Any:
-    return layer.base_layer if isinstance(layer, LoraLinear) else layer
+    return layer.base_layer if type(layer) is LoraLinear else layer
 
 
 def merged_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
     """The [out, in] weight with its adapter added, in `dtype`."""
     base = base_of(layer)
     weight, is_transposed = base.weight, isinstance(base, Conv1D)
-    if isinstance(layer, LoraLinear):
+    if isinstance(layer, LoraLinear) and not layer.disable_adapters:
         down, up = _adapter(layer)
         weight = weight.to(torch.float32, copy=True).addmm_(*((down.T, up.T) if is_transposed else (up, down)))
     weight = rounded(weight, dtype)
@@ -56,7 +55,7 @@ def use_fast_matmuls(model: nn.Module) -> None:
         layer.forward = partial(_forward, layer)
 
 
-def _forward(layer: nn.Module, inputs: Tensor, *, adapted: bool = True) -> Tensor:
+def _forward(layer: nn.Module, inputs: Tensor) -> Tensor:
     dtype = compute_dtype(inputs)
     rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
     weight, bias = weight_and_bias(layer, dtype)
@@ -64,13 +63,15 @@ def _forward(layer: nn.Module, inputs: Tensor, *, adapted: bool = True) -> Tenso
         output = linear(rows, weight, bias)
     elif dtype == torch.float32:
         output = linear(rows, weight, bias)
-        if adapted:  # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
+        if (
+            not layer.disable_adapters
+        ):  # In place: PEFT's own forward makes three more passes over the output, to scale, add and cast.
             down, up = _adapter(layer)
             output.addmm_(linear(rows, down), up.T)
     else:
         # A small update would round away if it were added to the base's rounded output, so it goes in first.
         # With the adapter off the same kernel runs on zeros, which makes the KL exactly 0 before training.
-        if adapted:
+        if not layer.disable_adapters:
             down, up = _adapter(layer)
             output = linear(linear(rows, down.to(dtype)), up.to(dtype))
         else:
@@ -109,33 +110,6 @@ def narrow_weights(trunk: nn.Module, dtype: torch.dtype) -> None:
             weight.data = rounded(weight, dtype)
         elif torch.equal(narrow := weight.data.bfloat16(), weight):  # Most checkpoints were saved in bf16.
             weight.data = narrow
-
-
-@contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
-    """PEFT's own switch also flips `requires_grad`, which FSDP does not expect to change."""
-    adapted = [layer for layer in linear_layers(model) if isinstance(layer, LoraLinear)]
-    try:
-        for layer in adapted:
-            layer.forward = partial(_forward, layer, adapted=False)
-        yield
-    finally:
-        for layer in adapted:
-            layer.forward = partial(_forward, layer)
-
-
-@contextmanager
-def adapters_zeroed(model: nn.Module) -> Iterator[None]:
-    """As they were before training. Unlike `adapters_off`, this also holds for copies, such as the sampler's."""
-    ups = [weight.detach() for name, weight in model.named_parameters() if "lora_B" in name]
-    trained = [weight.clone() for weight in ups]
-    try:
-        for weight in ups:
-            weight.zero_()
-        yield
-    finally:
-        for weight, kept in zip(ups, trained, strict=True):
-            weight.copy_(kept)
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from classic.runtime.kernels.private import version_of
+
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _NOISE_LENGTH = 2**20
 # For each weight that may keep a rounded copy: that copy and the weight's version, or None before it is made.
@@ -64,10 +66,10 @@ def rounded_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype or dtype == torch.float32 or weight not in _copies:
         return rounded(weight, dtype)
     copy, version = _copies[weight] or (None, None)
-    if copy is None or (copy.dtype, version) != (dtype, weight._version):
+    if copy is None or (copy.dtype, version) != (dtype, version_of(weight)):
         with torch.inference_mode(False):  # A later backward pass may need it.
             copy = rounded(weight, dtype)
-        _copies[weight] = copy, weight._version
+        _copies[weight] = copy, version_of(weight)
     return copy
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,13 +13,13 @@ from rlhf.model.batching import micro_batches
 from rlhf.model.hardware import has_room_for_a_copy, kv_budget, micro_batch_budget
 from rlhf.model.network import Network
 from rlhf.rollout.engine.graphs import BURST, CudaRecorder, Record, Replayer
-from rlhf.rollout.engine.scheduler import Scheduler, Stream
+from rlhf.rollout.engine.scheduler import Job, Scheduler, Stream
 from rlhf.rollout.engine.step import Stepper
 from rlhf.rollout.engine.stock import generate_stock, ignores_padding
 from rlhf.rollout.engine.store import Bucket, KVStore, Prefill, bytes_per_token
 from rlhf.rollout.engine.weights import SamplingWeights
-from rlhf.rollout.sampling import Completion, Request, sample
-from rlhf.types import Continuation
+from rlhf.rollout.sampling import Request, Sampler, Session, sample
+from rlhf.types import Completion, Continuation
 
 
 def most_rows(network: Network) -> int:
@@ -27,10 +27,7 @@ def most_rows(network: Network) -> int:
     return 1024 if network.device.type == "cuda" else 128
 
 
-Watch = Callable[[list[list[Completion]]], None]
-
-
-class LocalSampler:
+class LocalSampler(Sampler):
     """Samples from one network, rollout after rollout.
 
     Decode steps are replayed from what `record` makes of them, which on a GPU is CUDA graphs unless it is given.
@@ -45,40 +42,22 @@ class LocalSampler:
         self._weights: SamplingWeights | None = None
         self._decoder: _Decoder | None = None
 
-    def generate(
-        self,
-        requests: Sequence[Request],
-        group_size: int,
-        temperature: float,
-        stops: Collection[int],
-        max_rows: int | None = None,
-        *,
-        watch: Watch = lambda groups: None,
-    ) -> list[list[Completion]]:
-        """`group_size` completions for each request, with at most `max_rows` being decoded at a time.
-
-        On the fast path, `watch` is shown the completions as they grow.
-        """
-        if not requests:
-            return []
-        network, max_rows = self.network, max_rows or most_rows(self.network)
+    @contextmanager
+    def open(
+        self, group_size: int, temperature: float, stops: Collection[int], max_rows: int | None = None
+    ) -> Iterator[Session]:
+        network = self.network
         if not network.packed and network.ignores_padding is None:
             network.ignores_padding = ignores_padding(network)
+        session = _Session(self, group_size, temperature, stops, max_rows or most_rows(network))
         with self._sampling_weights(), torch.inference_mode(), network.autocast():
-            if network.packed:
-                decoder = self._decoder_for(
-                    size_store(network, requests, group_size, max_rows), group_size, temperature
-                )
-                scheduler = Scheduler(requests, group_size, stops, decoder.store.rows, decoder.store.slots)
-                groups = _Runner(network, decoder.store, scheduler, decoder.stepper, decoder.step).run(watch)
-            else:
-                groups = generate_stock(network, requests, group_size, temperature, stops, max_rows)
-        if not all(math.isfinite(sum(each.logprobs)) for group in groups for each in group):
+            yield session
+            session.runner = None  # It holds the store, which a CPU frees for the update.
+        if not all(math.isfinite(sum(each.logprobs)) for each in session.completions):
             advice = "If it has been trained, lower --lr."
             if network.dtype == torch.float16:
                 advice += " If not, it overflows float16: add --dtype float32."
             raise Diverged(f"The model's logits are not finite. {advice}")
-        return groups
 
     def stop_keeping(self) -> bool:
         """Free all memory after each rollout from now on. Returns whether any was being kept."""
@@ -101,7 +80,7 @@ class LocalSampler:
             self._weights = self._weights if keeps else None
             self._decoder = self._decoder if keeps and self._replays else None
 
-    def _decoder_for(self, store: KVStore, group_size: int, temperature: float) -> "_Decoder":
+    def decoder_for(self, store: KVStore, group_size: int, temperature: float) -> "_Decoder":
         """One is reused only if it has the very shape that a new one would, so a resumed run rounds the same."""
         shape = (store.slots, store.prompt_length, store.rows, store.new_tokens, group_size, temperature)
         if self._decoder and self._decoder.shape == shape:
@@ -155,6 +134,44 @@ class _Decoder:
 
 
 @dataclass
+class _Session:
+    """A store is sized for the first requests. Later ones join in if they fit it, and otherwise wait for the next."""
+
+    sampler: LocalSampler
+    group_size: int
+    temperature: float
+    stops: Collection[int]
+    max_rows: int
+    waiting: list[Job] = field(default_factory=list)
+    completions: list[Completion] = field(default_factory=list)
+    runner: "_Runner | None" = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or (self.runner and self.runner.scheduler.has_work))
+
+    def submit(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        jobs = [(each, [Completion(each.prompt, []) for _ in range(self.group_size)]) for each in requests]
+        self.completions += [completion for _, group in jobs for completion in group]
+        self.waiting += [job for job in jobs if not (self.runner and self.runner.fits(job[0]))]
+        if self.runner:
+            self.runner.scheduler.add([job for job in jobs if self.runner.fits(job[0])])
+        return [group for _, group in jobs]
+
+    def step(self) -> None:
+        if self.waiting and not (self.runner and self.runner.scheduler.has_work):
+            jobs, self.waiting, self.runner, network = self.waiting, [], None, self.sampler.network
+            if not network.packed:
+                return generate_stock(network, jobs, self.temperature, self.stops, self.max_rows)
+            store = size_store(network, [request for request, _ in jobs], self.group_size, self.max_rows)
+            decoder = self.sampler.decoder_for(store, self.group_size, self.temperature)
+            scheduler = Scheduler(self.stops, store.rows, store.slots)
+            scheduler.add(jobs)
+            self.runner = _Runner(network, decoder.store, scheduler, decoder.stepper, decoder.step)
+        return self.runner.run_once() if self.runner else None
+
+
+@dataclass
 class _Runner:
     """Runs the model on what the scheduler chooses."""
 
@@ -164,19 +181,21 @@ class _Runner:
     stepper: Stepper
     step: Callable[[Bucket], None]
 
-    def run(self, watch: Watch) -> list[list[Completion]]:
-        budget = micro_batch_budget([self.network], self.store.prompt_length)
-        while self.scheduler.has_work:
-            admitted = self.scheduler.admit()
-            prompts = [[Continuation.after(group[0].request.prompt)] for group in admitted]
-            for batch in micro_batches(prompts, budget, packed=True):
-                self.prefill(admitted[batch])
+    def __post_init__(self) -> None:
+        self.prefill_budget = micro_batch_budget([self.network], self.store.prompt_length)
+
+    def fits(self, request: Request) -> bool:
+        return len(request.prompt) <= self.store.prompt_length and request.max_new_tokens <= self.store.new_tokens
+
+    def run_once(self) -> None:
+        admitted = self.scheduler.admit()
+        prompts = [[Continuation.after(group[0].request.prompt)] for group in admitted]
+        for batch in micro_batches(prompts, self.prefill_budget, packed=True):
+            self.prefill(admitted[batch])
+        self.refill()
+        if self.scheduler.running:
+            self.decode(self.scheduler.running)
             self.refill()
-            if self.scheduler.running:
-                self.decode(self.scheduler.running)
-                self.refill()
-            watch(self.scheduler.groups)
-        return self.scheduler.groups
 
     def prefill(self, groups: list[list[Stream]]) -> None:
         prompts = pack([group[0].request.prompt for group in groups], self.network.device)

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.rollout.sampling import Completion, Request
-from rlhf.types import Tokens
+from rlhf.rollout.sampling import Request
+from rlhf.types import Completion, Tokens
+
+Job = tuple[Request, list[Completion]]
+"""A request, with the group of completions that is to be filled in for it."""
 
 
 @dataclass
@@ -31,19 +34,18 @@ class Stream:
 class Scheduler:
     """Keeps up to `max_rows` streams running, in rows 0, 1, 2… with no gaps, over `slots` prompts."""
 
-    def __init__(
-        self, requests: Sequence[Request], group_size: int, stops: Collection[int], max_rows: int, slots: int
-    ) -> None:
-        self.groups = [[Completion() for _ in range(group_size)] for _ in requests]
+    def __init__(self, stops: Collection[int], max_rows: int, slots: int) -> None:
         self.running: list[Stream] = []
         self._stops = frozenset(stops)
         self._max_rows = max_rows
-        # Prompts of like length run together, since attention is padded to the longest one running.
-        by_length = sorted(zip(requests, self.groups, strict=True), key=lambda pair: -len(pair[0].prompt))
-        self._waiting = deque(by_length)
+        self._waiting: deque[Job] = deque()
         self._prefilled: deque[Stream] = deque()
         self._free_slots = list(range(slots))
         self._unfinished: Counter[int] = Counter()
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        # Prompts of similar length run together, since attention is padded to the longest one that is running.
+        self._waiting += sorted(jobs, key=lambda job: -len(job[0].prompt))
 
     @property
     def has_work(self) -> bool:

@@ -10,26 +10,22 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from rlhf.model.hardware import kv_budget
 from rlhf.model.network import Network
-from rlhf.rollout.sampling import Completion, Request, sample
+from rlhf.rollout.engine.scheduler import Job
+from rlhf.rollout.sampling import Request, sample
 
 
 def generate_stock(
-    network: Network,
-    requests: Sequence[Request],
-    group_size: int,
-    temperature: float,
-    stops: Collection[int],
-    max_rows: int,
-) -> list[list[Completion]]:
-    groups = [[Completion() for _ in range(group_size)] for _ in requests]
+    network: Network, jobs: Sequence[Job], temperature: float, stops: Collection[int], max_rows: int
+) -> None:
+    """Fill in the jobs' completions."""
     rows = [
         (request, uniforms, completion)
-        for request, group in zip(requests, groups, strict=True)
-        for uniforms, completion in zip(request.uniforms(group_size), group, strict=True)
+        for request, group in jobs
+        for uniforms, completion in zip(request.uniforms(len(group)), group, strict=True)
     ]
     rows.sort(key=lambda row: (row[0].max_new_tokens, len(row[0].prompt)))
     config = network.model.config.get_text_config()
-    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    longest = max(len(request.prompt) + request.max_new_tokens for request, _ in jobs)
     row_bytes = 2 * config.num_hidden_layers * config.hidden_size * network.dtype.itemsize * longest
     size = max(1, min(max_rows, kv_budget(network) // row_bytes))
 
@@ -42,7 +38,6 @@ def generate_stock(
                 length = next((place + 1 for place, token in enumerate(row) if token in stops), len(row))
                 completion.tokens, completion.logprobs = row[:length], scores[:length]
                 completion.finished = row[length - 1] in stops
-    return groups
 
 
 def _generate(

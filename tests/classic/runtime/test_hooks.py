@@ -10,6 +10,8 @@ import pytest
 import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import classic
 import rlhf
@@ -197,3 +199,44 @@ def test_an_idea_is_judged_against_the_built_in_algorithm_over_seeds():
     alone = on_cartpole(settings={"steps": 6000}, advantages=group_advantages)
     assert alone.summary["after"]["return"] > alone.summary["before"]["return"]
     assert alone.verdict.startswith("Unknown: return")
+
+
+@both
+def test_a_loss_may_ask_for_more(train):
+    def with_entropy(log_ratio, advantages, logprobs, old_logprobs, reference_logprobs, entropy, unused=0):
+        assert_close(logprobs - old_logprobs, log_ratio)
+        assert reference_logprobs.shape == log_ratio.shape
+        return -entropy
+
+    assert logged(train(policy_loss=with_entropy), "grad_norm")[0] > 0
+    with pytest.raises(rlhf.UserError, match="asks for `weather`. This trainer offers: logprobs"):
+        train(policy_loss=lambda log_ratio, advantages, weather: log_ratio)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "bloom"])
+def test_a_loss_sees_stock_entropies_and_the_ends_of_sequences(family):
+    model, seen = talkative_model(family), []
+
+    def watched(log_ratio, advantages, entropy, lengths):
+        seen.extend(entropy.split(lengths.tolist()))
+        return log_ratio
+
+    on_text(settings={"steps": 1, "temperature": 0.5}, model=model, policy_loss=watched, data=[{"prompt": "Hi"}])
+    logits = model(torch.tensor([tiny_tokenizer().encode("u:Hi</s>a:")])).logits[0, -1]
+    expected = torch.distributions.Categorical(logits=logits / 0.5).entropy().item()
+    assert [each[0].item() for each in seen] == pytest.approx([expected] * 12, abs=1e-4)
+
+
+def test_a_callback_may_ask_for_the_model_and_the_samples():
+    seen = []
+
+    def look(metrics, model, tokenizer, samples):
+        inputs = tokenizer("Hi", return_tensors="pt")
+        seen.append((samples, model.generate(**inputs, max_new_tokens=3, do_sample=False)))
+
+    run = on_text(callbacks=[look])
+    exported = AutoModelForCausalLM.from_pretrained(run.model)
+    assert seen[-1][1].equal(exported.generate(**tiny_tokenizer()("Hi", return_tensors="pt"), max_new_tokens=3))
+    assert [{"step": 2} | row for row in seen[-1][0]] == read_lines(run.path / "samples.jsonl")[12:]
+    on_cartpole(callbacks=[lambda metrics, model: seen.append(model([0.0] * 4))])
+    assert seen[-1] in (0, 1)

@@ -15,6 +15,7 @@ from benchmarks.tiny import FAST_FAMILIES, STOCK_FAMILIES, tiny_model, tiny_toke
 from classic.runtime.errors import RunStopped
 from rlhf.data.example import Example
 from rlhf.model.chat.format import ChatFormat
+from rlhf.training import Batch
 from rlhf.types import Continuation
 from tests.helpers import read_lines, without_times
 from tests.rlhf.support import (
@@ -113,11 +114,11 @@ def test_dynamic_sampling_refills_the_step_with_groups_that_differ():
     trainer = grpo_trainer(
         objects(reward=flat_for_most), variant="dapo", seed=1, sampling_rounds=9, ignore_unfinished=False
     )
-    trained, train_on = [], trainer.train_on
-    trainer.train_on = lambda items, **options: trained.extend(items) or train_on(items, **options)
+    trained, loss = [], trainer.loss
+    trainer.loss = lambda batch: trained.extend(batch["advantages"].tolist()) or loss(batch)
     assert trainer.train_step().metrics["groups_with_signal"] < 1
     assert len(trained) == 12
-    assert all(item.advantage for item in trained)
+    assert all(trained)
 
 
 def test_dynamic_sampling_gives_up_when_no_group_differs():
@@ -158,8 +159,8 @@ def test_a_prompt_starts_with_exactly_one_bos(raw_text, text):
 def test_training_uses_the_sampled_ids_even_where_text_would_lose_them():
     trainer = grpo_trainer(prompts_per_step=20, max_new_tokens=30)
     samples = [sample for group in trainer.rollout() for sample in group]
-    assert any(3 in sample.reply.tokens and "<unk>" not in sample.reply.text for sample in samples)
-    assert all(sample.continuation.tokens == sample.reply.tokens for sample in samples)
+    assert any(3 in sample.tokens and "<unk>" not in sample.text for sample in samples)
+    assert [each.tokens for each in Batch.of(samples).sequences] == [sample.tokens for sample in samples]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])

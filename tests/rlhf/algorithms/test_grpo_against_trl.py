@@ -8,10 +8,7 @@ from torch.testing import assert_close
 
 from benchmarks.tiny import FAST_FAMILIES, tiny_model
 from rlhf.data.example import Example
-from rlhf.rewards.base import Reply
-from rlhf.rewards.mix import Score
-from rlhf.rollout.collector import Sample
-from rlhf.types import Continuation
+from rlhf.types import Completion, Trajectory
 from tests.rlhf.support import PROMPTS, grpo_trainer, objects, save_model, varying, watch_gradients
 
 TRL_SETTINGS = {
@@ -77,11 +74,14 @@ def test_loss_and_gradient_equal_trls(family, variant):
             batch["completion_ids"][row][kept].tolist(),
             batch["old_per_token_logps"][row][kept].tolist(),
         )
-        reply, score = Reply(Example("", []), [], tokens), Score(varying([tokens])[0], {})
-        samples.append(Sample(reply, Continuation(prompt.tolist(), tokens), old, score))
+        turn = Completion(prompt.tolist(), tokens, old)
+        samples.append(Trajectory(Example("", []), [turn], [], varying([tokens])[0]))
+    minibatch = ours.with_weights_and_reference(ours.with_advantages([samples[:4], samples[4:8], samples[8:]]))
+    minibatch.per_token["old_logprobs"] = minibatch["sampler_logprobs"]  # As in any update after a step's first.
     gradients = watch_gradients(ours)
-    metrics = ours.train_on(ours.with_advantages([samples[:4], samples[4:8], samples[8:]]), is_first=False)
+    loss, outputs = ours.engine.forward_backward(minibatch, ours.loss)
+    ours.engine.step()
 
-    assert metrics["sampler_gap"] > 0.05
-    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert ours.sampler_gap(minibatch, outputs["logprobs"]) > 0.05
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
     assert_close(list(gradients[0].values()), [each.grad for each in theirs.model.parameters()], atol=2e-5, rtol=1e-3)

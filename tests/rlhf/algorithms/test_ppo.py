@@ -60,16 +60,16 @@ def test_a_second_step_equals_the_algorithm_written_out(critic):
     policy.load_state_dict(trainer.network.model.state_dict())
     groups = trainer.rollout()
     samples = [sample for group in groups for sample in group]
-    assert {sample.reply.finished for sample in samples} == {False, True}
+    assert {sample.finished for sample in samples} == {False, True}
 
     logprobs, values, advantages = [], [], []
     for sample in samples:
-        each = sample.continuation
+        each = sample.turns[0]
         logprobs.append(stock_logprobs(policy, [each], 0.8))
         states = trunk(tensor([each.inputs])).last_hidden_state[0, len(each.prompt) - 1 :]
         values.append(head(states)[:, 0])
         rewards = (-0.3 * (logprobs[-1] - stock_logprobs(reference, [each], 0.8))).tolist()
-        rewards[-1] += sample.score.total - (0 if sample.reply.finished else 1)
+        rewards[-1] += sample.reward - (0 if sample.finished else 1)
         backwards, advantage, next_value = [], 0.0, 0.0
         for reward, value in zip(rewards[::-1], values[-1].tolist()[::-1], strict=True):
             advantage, next_value = reward + next_value - value + 0.9 * advantage, value
@@ -82,7 +82,8 @@ def test_a_second_step_equals_the_algorithm_written_out(critic):
     loss.backward()
 
     gradients = watch_gradients(trainer)
-    assert trainer.update(groups)["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    trainer.rollout = lambda: groups
+    assert trainer.train_step().metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     expected = [each.grad for each in torch.nn.ModuleList([policy, trunk, head]).parameters()]
     assert_close(list(gradients[0].values()), expected, atol=2e-5, rtol=1e-3)
 
@@ -125,12 +126,12 @@ def test_the_critic_starts_as_the_reward_model_and_leaves_it_unchanged():
     trainer = ppo_trainer(objects(reward=save_model("kin", tiny_classifier())))
     sample = next(each for group in trainer.rollout() for each in group)
     scorer = trainer.rewards.parts["kin"][0].scorer
-    before = scorer.values([sample.continuation])
+    before = scorer.values([sample.turns[0]])
     assert trainer.setup["critic"] == "a copy of the reward model"
-    assert_close(trainer.critic.values([sample.continuation]), before)
+    assert_close(trainer.critic.values([sample.turns[0]]), before)
     trainer.train_step()
-    assert torch.equal(scorer.values([sample.continuation]), before)
-    assert not torch.allclose(trainer.critic.values([sample.continuation]), before)
+    assert torch.equal(scorer.values([sample.turns[0]]), before)
+    assert not torch.allclose(trainer.critic.values([sample.turns[0]]), before)
 
 
 def test_a_reward_model_with_another_tokenizer_is_no_critic():

@@ -23,7 +23,7 @@ from rlhf.model.preparing import prepare
 from rlhf.rollout.engine import stock
 from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.engine.weights import SamplingWeights
-from rlhf.training import loss_scale
+from rlhf.training import Batch, loss_scale
 from rlhf.types import Continuation
 from tests.helpers import read_lines, without_times
 from tests.rlhf.algorithms.test_ppo import digits, ppo_trainer
@@ -135,8 +135,9 @@ def test_ppo_weighs_each_token_by_how_far_the_sampler_was_off(shift, weight):
         trainer = ppo_trainer(passes=1, value_coef=0)
         seen, groups = watch_gradients(trainer), trainer.rollout()
         for sample in (sample for group in groups for sample in group):
-            sample.sampler_logprobs[:] = [each + shift for each in sample.sampler_logprobs]
-        trainer.update(groups)
+            sample.turns[0].logprobs[:] = [each + shift for each in sample.turns[0].logprobs]
+        trainer.rollout = lambda: groups
+        trainer.train_step()
         return flat(seen[0])
 
     assert relative_error(gradient(shift), weight * gradient(0)) < 1e-3
@@ -157,9 +158,9 @@ def scaled_gradient(dtype, loss_size, scale=None):
     trainer = grpo_trainer(objects(talkative_model(initializer_range=0.05)), dtype=dtype, lora_rank=0)
     if scale:
         trainer.optimizer.loss_scale.factor = scale
-    trainer.engine.run(
-        [[each] for each in CONTINUATIONS],
-        lambda batch: {"loss": loss_size * trainer.network.logprobs(CONTINUATIONS[batch])},
+    trainer.engine.forward_backward(
+        Batch([[each] for each in CONTINUATIONS]),
+        lambda batch: (loss_size * trainer.network.logprobs(batch.sequences), {}),
     )
     return flat(trainer.optimizer.gradients()), trainer.optimizer.loss_scale
 

@@ -155,3 +155,16 @@ def test_a_broken_model_is_not_sampled_from_in_silence():
     network.model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(RunStopped, match="not finite"):
         generate(network, REQUESTS, 2, 1.0, STOPS)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_an_open_sampler_takes_new_requests_while_it_runs(family):
+    network = network_of(tiny_model(family))
+    requests = [Request([1, 5, 6, 7], 9, (0,)), Request([1, 8], 6, (1,)), Request([1, *range(4, 30)], 12, (2,))]
+    with engine.LocalSampler(network).open(3, 1.0, ()) as session:
+        groups = session.submit(requests[:1])
+        session.step()
+        groups += session.submit(requests[1:])  # The first fits the store, and the second has to wait for another.
+        while session.has_work:
+            session.step()
+    assert tokens_of(groups) == tokens_of(generate(network, requests, 3, 1.0, ()))

@@ -1,0 +1,71 @@
+"""Sequences, with the tensors that a loss needs for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.types import Continuation, Trajectory, Unit
+
+
+@dataclass
+class Batch:
+    """B rows with N scored tokens between them, and no padding. `batch[name]` is a tensor of either kind.
+
+    A row is a trajectory or an example. Its tokens lie end to end, turn after turn, and row follows row.
+    """
+
+    rows: Sequence[Unit]
+    per_row: dict[str, Tensor] = field(default_factory=dict)
+    per_token: dict[str, Tensor] = field(default_factory=dict)
+    device: torch.device | None = None
+
+    @classmethod
+    def of(cls, trajectories: Sequence[Trajectory], **per_row: Tensor) -> "Batch":
+        """Each row has `finished`, and each token `sampler_logprobs`."""
+        per_row["finished"] = torch.tensor([each.finished for each in trajectories], dtype=torch.bool)
+        logprobs = [logprob for each in trajectories for turn in each.turns for logprob in turn.logprobs]
+        return cls([[*each.turns] for each in trajectories], per_row, {"sampler_logprobs": torch.tensor(logprobs)})
+
+    @cached_property
+    def sequences(self) -> list[Continuation]:
+        """What a network's `logprobs` takes."""
+        return [sequence for row in self.rows for sequence in row]
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The number of scored tokens in each row. → [B]."""
+        return torch.tensor(np.diff(self._offsets), device=self.device)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.per_token[name] if name in self.per_token else self.per_row[name]
+
+    def repeated_per_token(self, per_row: Tensor) -> Tensor:
+        """[B] → [N]."""
+        return per_row.repeat_interleave(self.lengths, output_size=int(self._offsets[-1]))
+
+    def select(self, rows: slice | Tensor, device: torch.device | None = None) -> "Batch":
+        """The rows in a slice, or where a mask is true, with their tensors on `device`."""
+        if isinstance(rows, slice):
+            kept, tokens = self.rows[rows], slice(self._offsets[rows.start], self._offsets[rows.stop])
+        else:
+            kept = [row for row, is_kept in zip(self.rows, rows.tolist(), strict=True) if is_kept]
+            tokens = self.repeated_per_token(rows)  # type: ignore[assignment]
+        per_row = {name: tensor[rows].to(device) for name, tensor in self.per_row.items()}
+        per_token = {name: tensor[tokens].to(device) for name, tensor in self.per_token.items()}
+        return Batch(kept, per_row, per_token, device)
+
+    def split(self, count: int) -> list["Batch"]:
+        """Up to `count` consecutive parts, so that groups stay together. An empty batch gives one empty part."""
+        sizes = [len(part) for part in np.array_split(np.arange(len(self)), min(count, max(len(self), 1)))]
+        return [self.select(slice(end - size, end)) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        return np.cumsum([0, *(sum(len(sequence.tokens) for sequence in row) for row in self.rows)])
