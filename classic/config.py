@@ -25,6 +25,13 @@ class Config(RunConfig):
     """The settings of every algorithm."""
 
     algorithm: ClassVar[str]
+    topics: ClassVar = {
+        "environment": "env env_kwargs max_episode_steps num_envs normalise_observations normalise_rewards",
+        "optimisation": "steps gamma lr anneal_lr max_grad_norm hidden",
+        "evaluation": "eval_every eval_episodes seeds",
+        "run folder": "out resume seed save_every log_with",
+        "hardware": "device threads",
+    }
 
     env: str = ""
     """Anything that gymnasium.make takes, module:Name-v0 too."""
@@ -39,11 +46,11 @@ class Config(RunConfig):
     num_envs: BatchCount = 1
     """Copies of the environment, stepped together."""
     gamma: Fraction = 0.99
-    """The discount."""
+    """The discount factor."""
     lr: Amount = 1e-3
     """The learning rate."""
     anneal_lr: bool = True
-    """Lower the learning rate in a straight line, to 0 at the last step."""
+    """Decay the learning rate linearly, to 0 at the last step."""
     max_grad_norm: PositiveAmount | None = None
     """A gradient with a larger norm is scaled down to this."""
     hidden: tuple[PositiveCount, ...] = (64, 64)
@@ -57,7 +64,7 @@ class Config(RunConfig):
     eval_episodes: Count = 50
     """Fresh episodes for the metrics before and after."""
     device: str = "cpu"
-    """Networks this small seldom gain from a GPU."""
+    """Any torch device. Networks this small seldom gain from a GPU."""
     threads: Count = 0
     """CPU threads. 0 is one for small networks and batches, and otherwise torch's default."""
 
@@ -187,7 +194,7 @@ class TRPOConfig(RolloutConfig):
 
     algorithm = "trpo"
     max_kl: PositiveAmount = 0.02
-    """The trust region."""
+    """The size of the trust region, as a mean KL."""
     cg_iterations: PositiveCount = 10
     """Steps of conjugate gradient."""
     cg_damping: Amount = 0.1
@@ -206,7 +213,7 @@ class SurrogateConfig(RolloutConfig):
     epochs: PositiveCount = 8
     """Passes over each rollout."""
     batch_size: BatchCount = 256
-    """Transitions a gradient step."""
+    """Transitions per gradient step."""
     entropy_coef: Amount = 0.0
     """The weight of the entropy bonus."""
     value_coef: Amount = 1.0
@@ -240,7 +247,7 @@ class GRPOConfig(Config):
     algorithm = "grpo"
     steps: PositiveCount = 200_000
     num_envs: BatchCount = 2
-    """Groups an update. Each has --group-size environments."""
+    """Groups per update. Each has --group-size environments."""
     lr: Amount = 2e-3
     max_grad_norm: PositiveAmount | None = 0.5
     eval_every: Count = 10_000
@@ -267,11 +274,11 @@ class ReplayConfig(Config):
     warm_up: Count = 1000
     """Steps of random actions before learning starts."""
     batch_size: BatchCount = 128
-    """Transitions a gradient step."""
+    """Transitions per gradient step."""
     train_every: PositiveCount = 1
-    """Steps between bouts of training."""
+    """Environment steps between rounds of training."""
     gradient_steps: PositiveCount = 1
-    """Gradient steps a bout."""
+    """Gradient steps per round of training."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -349,7 +356,7 @@ class SACConfig(ContinuousControlConfig):
     initial_alpha: PositiveAmount = 0.2
     """The temperature's first value."""
     target_entropy: float | None = None
-    """Default: minus the number of action dimensions."""
+    """The entropy that the temperature is tuned for. Default: minus the number of action dimensions."""
 
 
 CONFIGS: dict[str, type[Config]] = {
@@ -371,11 +378,11 @@ class EvalConfig(Settings):
     episodes: PositiveCount = 50
     """Episodes to play."""
     seed: Seed = 0
-    """Decides their starts. They are never those that chose the policy during training."""
+    """The seed for the episodes' starts, which are never those that chose the policy during training."""
     env: str | None = None
-    """Default: the environment that it was trained on."""
+    """The environment to play. Default: the one that it was trained on."""
     env_kwargs: str | None = None
-    """Default: those that it was trained with. Needed if they held a secret, which a run does not record."""
+    """The environment's arguments. Default: those of the run, unless it left them out as possible secrets."""
     gif: str | None = None
     """Record one episode to this file."""
 
@@ -385,7 +392,7 @@ class ValidateConfig(Settings):
     """Train with the default settings over several seeds, and print pass or fail."""
 
     algorithms: tuple[str, ...] = ()
-    """Default: all of them."""
+    """The algorithms to check. Default: all of them."""
     seeds: Annotated[tuple[Seed, ...], MinLen(1)] = (5,)
     """How many, counting from --seed, or two or more seeds. Four in five must pass."""
     seed: Seed = 0

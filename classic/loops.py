@@ -70,17 +70,17 @@ class Loop(ABC):
             "step": self.step,
             "scaler": scaler,
             "sums": sums,
-            "metrics": self.means(),
+            "figures": self.means(),
             "envs": self.envs.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.metrics = state["step"], state.get("metrics", {})
+        self.step, self.metrics = state["step"], state["figures"]
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
         if self.algorithm.horizon is None:  # every rollout starts its own episodes
             return
-        if not self.envs.restore(state.get("envs")):
+        if not self.envs.restore(state["envs"]):
             say(f"The state of {self.algorithm.task.name} cannot be restored, so new episodes start here.")
             self.envs.reset(self.new_seeds())
         elif self.scaler:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from classic.runtime.kernels.matmul import addmm_relu, matrix_products
+from classic.runtime.kernels.matmul import addmm_relu, matmul_functions
 from classic.runtime.kernels.private import flatten
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -44,7 +44,7 @@ class MLP(nn.Module):
                 nn.init.orthogonal_(each.weight, output_gain if each is linears[-1] else math.sqrt(2))
                 nn.init.zeros_(each.bias)
         self.vector = nn.Parameter(flatten([part for each in linears for part in (each.weight.T, each.bias)]))
-        self.mm, self.addmm = matrix_products(max(i * o for i, o in pairwise(sizes)))
+        self.mm, self.addmm = matmul_functions(max(i * o for i, o in pairwise(sizes)))
         self._most_numpy_rows = 2**19 // max(sizes) ** 2
         self._layers: list[Layer] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []

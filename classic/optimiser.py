@@ -40,4 +40,4 @@ class Adam:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in ("mean", "square", "count"):
             getattr(self, name).copy_(state[name])
-        self.guard.skips_in_a_row = state.get("skips", 0)
+        self.guard.skips_in_a_row = state["skips"]

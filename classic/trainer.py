@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -114,7 +114,7 @@ class ClassicTrainer(Trainer):
         episodes = self.config.eval_episodes
         return assess(self.algorithm.policy, episodes, self.config.seed) if episodes else Outcome({})
 
-    def callback_extras(self) -> Extras:
+    def callback_extras(self, cleanup: ExitStack) -> Extras:
         return {"model": lambda: self.algorithm.policy}
 
     def merit(self, evaluation: Outcome) -> float:
@@ -137,7 +137,7 @@ class ClassicTrainer(Trainer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
         self.loop.load_state_dict(state["loop"])
-        self.best, self.first_returns = copy.deepcopy(state["best"]), state.get("first_returns", [])
+        self.best, self.first_returns = copy.deepcopy(state["best"]), state["first_returns"]
 
     def export(self, folder: Path) -> None:
         self.algorithm.export(folder)
@@ -145,7 +145,7 @@ class ClassicTrainer(Trainer):
 
 @contextmanager
 def tuned_for_small_networks(config: Config, task: Task) -> Iterator[None]:
-    """Threads cost more than they give on small products, and Adam's fading moments go denormal and slow."""
+    """Threads cost more than they give on small matmuls, and Adam's fading moments go denormal and slow."""
     threads = torch.get_num_threads()
     torch.set_num_threads(config.threads or (threads if _gains_from_threads(config, task) else 1))
     torch.set_flush_denormal(True)

@@ -69,7 +69,7 @@ class Verdict:
         goal = f"value error ≤ {check.target}" if check.is_of_values else f"return ≥ {check.target}"
         results = " ".join(f"{each:.3f}" if check.is_of_values else f"{each:.0f}" for each in self.results)
         outcome = "pass" if self.passed else "FAIL"
-        return f"{outcome}  {check.algorithm:<12} {check.env:<15} {goal:<19} {results}  ({self.seconds:.0f} s a run)"
+        return f"{outcome}  {check.algorithm:<12} {check.env:<15} {goal:<19} {results}  ({self.seconds:.0f} s per run)"
 
 
 def validate(config: ValidateConfig) -> Iterator[Verdict]:

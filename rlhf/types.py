@@ -14,7 +14,9 @@ class Continuation:
     """Tokens to be scored after a prompt. Prefixes that continuations have in common are computed once."""
 
     prompt: Tokens
+    """The context, which is not scored."""
     tokens: Tokens
+    """The tokens that follow it."""
 
     @classmethod
     def after(cls, sequence: Tokens) -> "Continuation":
@@ -49,11 +51,15 @@ class Trajectory:
     """One attempt at one example: the model's turns as tokens and as messages, and their reward once it is scored."""
 
     example: Example
+    """The row of data, with its `prompt` and its other `columns`."""
     turns: list[Completion]
+    """What was sampled. A plain reply is one turn."""
     messages: list[Message]
+    """The same, decoded into chat messages."""
     reward: float | None = None
     """The weighted sum of the parts that apply. It is None if none does."""
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    """Each reward's score by its name, before weighting."""
 
     @property
     def tokens(self) -> Tokens:
@@ -62,6 +68,7 @@ class Trajectory:
 
     @property
     def finished(self) -> bool:
+        """Whether the last turn ended by itself."""
         return self.turns[-1].finished
 
     @property

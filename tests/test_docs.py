@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -80,9 +81,24 @@ def test_links_and_flags_exist(page):
         ).lower().replace("-", " ")
     configs = [each for module in (classic.config, rlhf.config) for each in vars(module).values()]
     names = {field.name for each in configs if dataclasses.is_dataclass(each) for field in dataclasses.fields(each)}
-    others = {"--help", "--config", "--gsm8k", "--peer-micro-batch", "--peer-precision", "--nnodes", "--cpu", "--num"}
+    others = {
+        "--help",
+        "--version",
+        "--config",
+        "--gsm8k",
+        "--peer-micro-batch",
+        "--peer-precision",
+        "--nnodes",
+        "--cpu",
+        "--num",
+    }
     known = {flag(prefix + name) for name in names for prefix in ("", "no_")} | others
     assert set(re.findall(r"`(--[a-z][a-z0-9-]*)", text)) <= known
+
+
+def test_the_api_reference_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs/build_api.py"))["page"]
+    assert (ROOT / "docs/api.md").read_text("utf-8") == "\n".join(page()) + "\n", "Run python docs/build_api.py."
 
 
 def test_every_package_is_in_the_wheel():

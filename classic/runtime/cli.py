@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,8 @@ from classic.runtime.config import (
     read_record,
     read_settings,
 )
-from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.errors import RunStopped, UserError, on_command_line
+from classic.runtime.help import help_text
 from classic.runtime.logging.terminal import discard, print_results, say
 from classic.runtime.report import write_report
 from classic.runtime.run.trust import check_trusted
@@ -37,13 +39,11 @@ def parse_flags(
     found, rest = file_flag.parse_known_args(args)
     if found.config:
         defaults |= read_settings(found.config, settings)
-    config = tyro.cli(
-        settings,
-        args=_merge_repeats(rest),
-        prog=prog,
-        default=settings(**defaults) if defaults else tyro.MISSING_NONPROP,
-        description=f"{settings.__doc__}\n\n--config FILE reads settings from JSON, such as a run's config.json.",
-    )
+    if {"-h", "--help"} & set(rest):
+        print_results([help_text(settings, defaults, prog)])
+        sys.exit(0)
+    default = settings(**defaults) if defaults else tyro.MISSING_NONPROP
+    config = tyro.cli(settings, args=_merge_repeats(rest), prog=prog, default=default)
     for name, value in vars(config).items():
         check_not_redacted(name, value)
     if found.config and _is_of_a_run(found.config):
@@ -85,6 +85,7 @@ def _merge_repeats(args: list[str]) -> list[str]:
 @contextmanager
 def friendly_errors() -> Iterator[None]:
     """Turn a user's mistake into a short message and exit status 2."""
+    outside = on_command_line.set(True)
     try:
         yield
     except BrokenPipeError:
@@ -96,6 +97,8 @@ def friendly_errors() -> Iterator[None]:
         sys.exit(getattr(error, "exit_status", 2))
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        on_command_line.reset(outside)
 
 
 def report_command(package: str) -> Command:
@@ -111,6 +114,11 @@ def dispatch(prog: str, commands: Mapping[str, Command], args: Sequence[str] | N
     """Run the command that the first argument names."""
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser(prog, epilog=f"`{prog} COMMAND --help` lists a command's flags.")
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=f"tandem-rl {metadata.version('tandem-rl')}" if "--version" in args else "",
+    )
     choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in commands.items():
         choices.add_parser(name, help=command.__doc__)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import json
 import os
 import typing
@@ -12,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
-from classic.runtime.errors import UserError
+from classic.runtime.errors import SETTINGS, UserError
 from classic.runtime.run.secrets import REDACTED, redact
 
 FORMAT_VERSION = 2
@@ -50,6 +51,12 @@ def json_object(name: str, text: str) -> dict[str, Any]:
 class Settings:
     """Checks each field against its annotation."""
 
+    topics: ClassVar[Mapping[str, str]] = {}
+    """The headings of --help, each with the names of its settings. The rest come last."""
+
+    def __init_subclass__(cls) -> None:
+        SETTINGS.update(inspect.get_annotations(cls))
+
     def __post_init__(self) -> None:
         from pydantic import ValidationError  # not at the top: --help does not need it
 
@@ -72,7 +79,7 @@ class RunConfig(Settings):
     out: str | None = None
     """The run folder. Default: a new one under runs/."""
     seed: Seed = 0
-    """Decides every random draw."""
+    """The seed for every random draw."""
     eval_every: Count = 0
     """Steps between evaluations. 0 evaluates only before and after."""
     save_every: Count = 0

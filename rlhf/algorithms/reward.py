@@ -104,17 +104,11 @@ class RewardModel(OfflineTrainer):
         head.copy_(laid_out_like(head, weight.detach().float()[None]))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "ends_with_the_turn": self.chat_format is not self.given_format,
-            "text_pair": self.chat_format.text_pair,
-        }
+        return super().state_dict() | {"text_pair": self.chat_format.text_pair}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if self.scorer.has_new_head and not state.get("ends_with_the_turn"):  # a head is read where it was trained
-            self.chat_format = self.given_format
-            self.scorer.adopt(self.chat_format)
-        elif self.chat_format.text_pair and not state.get("text_pair"):
+        if self.chat_format.text_pair and not state.get("text_pair"):  # Format version 1 joined the two texts.
             self.chat_format = self.scorer.chat_format = self.given_format
 
     def export(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The count of what was left out of a split, so that nothing is lost unsaid."""
+"""The count of what was left out of a split, so that every loss is reported."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -22,10 +22,8 @@ def sensitivity(figure: str, scores: Sequence[float | None], prompts: int) -> st
     elif len(present) and np.ptp(present):
         size = f"a change in {figure} of about {smallest_visible_change(float(present.std()), prompts):.2g}"
     else:
-        size = (
-            f"a gain in {figure} that holds for about {min(0.5 + smallest_visible_change(0.5, prompts), 1):.0%} of them"
-        )
-    return f"{prompts:,} held-out prompts can show {size}, or more. To see less, {MORE_HELD_OUT}."
+        size = f"a better {figure}, if that holds for about {min(0.5 + smallest_visible_change(0.5, prompts), 1):.0%} of them"
+    return f"{prompts:,} held-out prompts can show {size} or more. To see smaller changes, {MORE_HELD_OUT}."
 
 
 def next_step(comparisons: Sequence[Comparison], more_prompts: str = MORE_HELD_OUT, *, trains: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""`rlhf eval`: how good a model's replies are, how sure that figure is, and whether it beats another's."""
+"""`rlhf eval`: how good a model's replies are, how certain that is, and whether it beats another's."""
 
 from array import array
 from collections.abc import Iterator, Sequence

@@ -6,7 +6,7 @@ from statistics import fmean
 from classic.runtime.run.trainer import Metrics
 from rlhf.rewards.mix import RewardMix
 
-# In nats a token. Text that is steered hard but still reads well is below 1.
+# In nats per token. Text that is steered hard but still reads well is below 1.
 KL_TOO_HIGH = 2.0
 
 
@@ -21,7 +21,7 @@ def online_warnings(recent: Sequence[Metrics], max_new_tokens: int, *, rewards_f
         )
     if (kl := min(line.get("kl") or 0 for line in recent[-2:])) > KL_TOO_HIGH:
         concerns["kl"] = (
-            f"The KL from the starting model has blown up to {kl:.3g} a token, where text usually stops making sense. "
+            f"The KL from the starting model has risen to {kl:.3g} per token, where text usually stops making sense. "
             "Read samples.jsonl, and start again with a lower --lr or a higher --kl-coef."
         )
     if (finished := fmean(line["finished"] for line in recent)) < 0.5:

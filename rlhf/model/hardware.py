@@ -38,7 +38,7 @@ def has_room_for_a_copy(network: Network) -> bool:
 
 def tokens_that_fit(networks: Sequence[Network]) -> int:
     """In a micro-batch that goes through each of these networks and back, with half the spare memory to spare."""
-    return int(spare_bytes(networks) / 2 / max(map(_bytes_a_token, networks)))
+    return int(spare_bytes(networks) / 2 / max(map(_bytes_per_token, networks)))
 
 
 def micro_batch_budget(networks: Sequence[Network], shared_prefix: int) -> int:
@@ -49,7 +49,7 @@ def micro_batch_budget(networks: Sequence[Network], shared_prefix: int) -> int:
     return max(1, min(shared_prefix + max(enough, shared_prefix), tokens_that_fit(networks)))
 
 
-def _bytes_a_token(network: Network) -> float:
+def _bytes_per_token(network: Network) -> float:
     config = network.model.config.get_text_config()
     # What is kept for the backward pass is close to 1.3 times the matmuls' inputs and outputs.
     floats = 1.3 * network.footprint.widths

@@ -14,6 +14,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from classic.runtime.errors import first_line
+from classic.runtime.kernels.private import swap_attention
 from rlhf.model.attention.interface import LAYOUT_ATTENTION, AttentionShape, Layer, key_dtype
 from rlhf.model.attention.packing import Pack, pack
 from rlhf.model.kernels.fused import fuse_layers
@@ -39,15 +40,15 @@ def choose_path(network: Network, probe: list[Continuation], measure: Measure) -
     """Move the network to the packed path, or leave it on the stock one and return the reason."""
     model, config = network.model, network.model.config
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # This is the one stock implementation that applies the cap.
+        swap_attention(model, "eager")  # This is the one stock implementation that applies the cap.
     if not model.can_generate() and not hasattr(model, "score"):
         use_fast_matmuls(model)
         return "it is an encoder"
-    stock_attention, fused = config._attn_implementation, []
+    fused = []
     with network.in_float32(), _adapters_moved(model):
         expected = measure(network, probe)
         use_fast_matmuls(model)
-        config._attn_implementation, network.packed = LAYOUT_ATTENTION, True
+        stock_attention, network.packed = swap_attention(model, LAYOUT_ATTENTION), True
         try:
             survey = _Survey.of(network, probe[0].prompt)
             fused = fuse_layers(model.base_model, survey.feed_matmuls)
@@ -57,7 +58,8 @@ def choose_path(network: Network, probe: list[Continuation], measure: Measure) -
                 raise
             reason = f"its layers do not take a pack ({first_line(error)})"
     if reason:
-        config._attn_implementation, network.packed = stock_attention, False
+        swap_attention(model, stock_attention)
+        network.packed = False
         for layer in fused:
             del layer.forward
         return reason

@@ -86,17 +86,14 @@ class Scorer:
             layer.requires_grad_(True)
         if not keeps_head:
             scorer.has_new_head = True
-            scorer.adopt(chat_format)
+            # Stock transformers finds the last token by the pad id, so the model and its tokenizer must agree on one.
+            tokenizer = chat_format.tokenizer
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            scorer._pad = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
             for weight in layers[-1].parameters():
                 nn.init.zeros_(weight)
         scorer.network = shard(distributed, scorer.network)
         return scorer
-
-    def adopt(self, chat_format: ChatFormat) -> None:
-        """Stock transformers finds the last token by the pad id, so a new model and its tokenizer must agree on one."""
-        self.chat_format, tokenizer = chat_format, chat_format.tokenizer
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self._pad = self.network.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """→ [B, labels] in fp32."""

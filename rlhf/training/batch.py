@@ -19,20 +19,24 @@ class Batch:
     """
 
     rows: Sequence[Unit]
+    """Each row's sequences."""
     per_row: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors of shape [B, ...], by name."""
     per_token: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors of shape [N, ...], by name."""
     device: torch.device | None = None
+    """Where the tensors are. The engine moves each micro-batch to the network's device."""
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory], **per_row: Tensor) -> "Batch":
-        """Each row has `finished`, and each token `sampler_logprobs`."""
+        """A row per trajectory, with `finished` per row and `sampler_logprobs` per token."""
         per_row["finished"] = torch.tensor([each.finished for each in trajectories], dtype=torch.bool)
         logprobs = [logprob for each in trajectories for turn in each.turns for logprob in turn.logprobs]
         return cls([[*each.turns] for each in trajectories], per_row, {"sampler_logprobs": torch.tensor(logprobs)})
 
     @cached_property
     def sequences(self) -> list[Continuation]:
-        """What a network's `logprobs` takes."""
+        """All the rows' sequences, which is what a network's `logprobs` takes."""
         return [sequence for row in self.rows for sequence in row]
 
     @cached_property
@@ -47,7 +51,7 @@ class Batch:
         return self.per_token[name] if name in self.per_token else self.per_row[name]
 
     def repeated_per_token(self, per_row: Tensor) -> Tensor:
-        """[B] → [N]."""
+        """Repeat each row's value for each of its tokens. [B] → [N]."""
         return per_row.repeat_interleave(self.lengths, output_size=int(self._offsets[-1]))
 
     def select(self, rows: slice | Tensor, device: torch.device | None = None) -> "Batch":

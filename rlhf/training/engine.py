@@ -33,11 +33,15 @@ class Engine:
     """Each process is given the whole batch, computes its share of it, and gets all of the outputs back on its CPU."""
 
     distributed: Distributed
+    """The processes that share the work."""
     networks: list[Network]
     """Those that a micro-batch goes through, one after the other."""
     optimizer: Optimizer
+    """AdamW, with gradient clipping and the reduction over processes."""
     batcher: MicroBatcher
+    """Chooses the size of micro-batches."""
     learning_rate: Callable[[], float]
+    """Gives the learning rate for the current step."""
     free_memory: Callable[[], bool] = bool
     """Frees what is only kept for speed, and returns whether there was any."""
 

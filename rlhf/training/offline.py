@@ -91,6 +91,7 @@ class OfflineTrainer(ModelTrainer):
         """Add to the batch what the loss needs and training does not change. `batch["row"]` indexes the table."""
 
     def next_batch(self) -> Batch:
+        """This step's rows. Every epoch takes each row once, in a new order."""
         size, batch_size = len(self.data.train), self.config.batch_size
         epoch, start = self.step // self.steps_per_epoch, self.step % self.steps_per_epoch * batch_size
         rows = shuffled_rows(size, self.config.seed, epoch * size + start, min(batch_size, size - start))

@@ -64,7 +64,7 @@ class OnlineTrainer(ModelTrainer):
         self.setup |= {"judge_parts": "none"} | {f"{name}_parts": mix.description for name, mix in mixes.items()}
         if any(mix.writes_the_date for mix in mixes.values()):
             self.setup["template_date"] = chat_format.date.isoformat()
-        self.mendable = {name: mix.fingerprint for name, mix in mixes.items()}
+        self.replaceable_inputs = {name: mix.fingerprint for name, mix in mixes.items()}
         self.initial_warnings = flawed_reward_models(mixes.values())
 
     def build_other_networks(self) -> list[Network | nn.Module]:
@@ -88,7 +88,7 @@ class OnlineTrainer(ModelTrainer):
         return groups
 
     def in_passes(self, minibatches: Sequence[Batch]) -> Iterator[Batch]:
-        """Each of them once per pass, in a new order."""
+        """Yield each minibatch once per pass, in a new order each time."""
         random = np.random.default_rng([self.config.seed, self.step, 2])
         for _ in range(self.config.passes):
             yield from (minibatches[index] for index in random.permutation(len(minibatches)))

@@ -6,15 +6,18 @@ import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from classic.runtime.errors import UserError
 from classic.runtime.hooks import Extras
+from classic.runtime.kernels.private import swap_attention
 from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Advantages, PolicyLoss
 from classic.runtime.run.resuming import earlier_record
@@ -122,12 +125,20 @@ class ModelTrainer(Trainer):
         remaining = 1 - self.step / self.annealing_steps if self.config.anneal_lr else 1
         return self.config.learning_rate * remaining
 
-    def callback_extras(self) -> Extras:
-        return {"model": lambda: self.network.model, "tokenizer": lambda: self.chat_format.tokenizer}
+    def callback_extras(self, cleanup: ExitStack) -> Extras:
+        def model() -> PreTrainedModel:
+            if self.distributed.shards:
+                raise UserError("With --fsdp no process has the whole model, so a callback cannot be given it.")
+            if self.network.packed:  # Our attention function takes only packs.
+                cleanup.callback(swap_attention, self.network.model, swap_attention(self.network.model, "eager"))
+            cleanup.enter_context(self.network.autocast())
+            return self.network.model
+
+        return {"model": model, "tokenizer": lambda: self.chat_format.tokenizer}
 
     @abstractmethod
     def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
-        """What two evaluations of the same rows show, with the figure that decides the verdict first."""
+        """What two evaluations of the same rows show, with the metric that decides the verdict first."""
 
     def compare_on(self, chosen: np.ndarray, before: Rows, after: Rows) -> list[Comparison]:
         if not before or not after or not chosen.any():

@@ -52,7 +52,7 @@ def test_accelerates_mixed_precision_is_honoured_or_refused(monkeypatch):
 
 def test_bf16_on_a_t4_is_refused(gpu):
     gpu((7, 5))
-    with pytest.raises(rlhf.UserError, match="--dtype float16"):
+    with pytest.raises(rlhf.UserError, match="dtype='float16'"):
         devices.choose_dtype(rlhf.GRPOConfig(dtype="bfloat16"), CUDA)
 
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import rlhf
 from classic.runtime.run.secrets import REDACTED, redact
 from rlhf.cli import main
-from tests.helpers import refusal
+from tests.helpers import read_lines, refusal
 from tests.rlhf.support import pairs
 from tests.survival.jobs import RLHF, assert_identical, metrics, summary
 from tests.survival.processes import Child, command
@@ -111,7 +111,9 @@ def test_the_best_checkpoint_is_kept_and_can_be_the_export():
     command([*words, "--export-best"])
     assert summary("run")["after"]["loss"] == best["eval_loss"]
     command([*JOB, "next", "--model", "run", "--steps", 1])
-    assert summary("next")["before"]["loss"] == pytest.approx(best["eval_loss"], abs=1e-5)
+    (unused,) = read_lines("next/evaluation/before.jsonl")  # The other held-out row picked the checkpoint.
+    (same,) = (row for row in read_lines("run/evaluation/after.jsonl") if row["prompt"] == unused["prompt"])
+    assert unused["scores"] == pytest.approx(same["scores"], abs=1e-4)
 
 
 class Payload:

@@ -1,6 +1,6 @@
-"""Matrix products by the fastest route on this machine.
+"""Matmuls by the fastest route on this machine.
 
-On x86, torch sends fp32 products to MKL, which runs at half of oneDNN's speed on AMD processors. torch
+On x86, torch sends fp32 matmuls to MKL, which runs at half of oneDNN's speed on AMD processors. torch
 has no public switch for that, so this file calls the oneDNN operators that its own compiler emits.
 """
 
@@ -50,7 +50,7 @@ def batched_linear(inputs: Tensor, weights: Tensor) -> Tensor:
     return torch.bmm(inputs, weights.mT)
 
 
-def matrix_products(largest_weight: int) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def matmul_functions(largest_weight: int) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """`torch.mm` and `torch.addmm`, or where weights are large enough to gain, the same by way of `linear`."""
     return (torch.mm, torch.addmm) if largest_weight < _FEWEST_WEIGHTS else (_mm, _addmm)
 

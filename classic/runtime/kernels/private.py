@@ -1,4 +1,4 @@
-"""Private names of torch and gymnasium, other than oneDNN's. A release that lacks one gets the public way."""
+"""Private names of torch, transformers and gymnasium. A release that lacks one gets the public way."""
 
 import gc
 from collections.abc import Sequence
@@ -82,3 +82,12 @@ def limit_of(time_limit_wrapper: Any) -> int | None:
     """The spec has the limit only for a registered environment."""
     spec = time_limit_wrapper.spec
     return getattr(time_limit_wrapper, "_max_episode_steps", spec and spec.max_episode_steps)
+
+
+def swap_attention(model: Any, implementation: str) -> str:
+    """Set a transformers model's attention function, and return the name of the one that it had."""
+    if not (was := getattr(model.config, "_attn_implementation", None)):
+        model.set_attn_implementation(implementation)
+        return "eager"
+    model.config._attn_implementation = implementation  # The public setter skips models that it does not know.
+    return was

@@ -87,7 +87,7 @@ def discard(stream: TextIO) -> None:
 
 
 def number(value: object) -> str:
-    """A figure to four digits, or a dash for one that was not measured."""
+    """A metric to four digits, or a dash for one that was not measured."""
     if isinstance(value, list):
         return " ".join(map(number, value))
     return f"{value:.4g}" if isinstance(value, float) else "–" if value is None else str(value)

@@ -23,7 +23,7 @@ def diagnostics(summary: Mapping[str, Any], metrics: Lines) -> list[Diagnostic]:
 
 def _hacking(summary: Mapping[str, Any], metrics: Lines) -> Iterator[Diagnostic]:
     found = {each["figure"]: each for each in summary.get("verdict", {}).get("comparisons", ())}
-    advice = "Read the replies, and raise --kl-coef or mend the reward."
+    advice = "Read the replies, and raise --kl-coef or fix the reward."
     for name in ("judge", "accuracy"):
         checks = [(line.get(f"eval_{name}"), line.get("eval_reward"), line["step"]) for line in metrics]
         checks = [each for each in checks if None not in each]

@@ -119,9 +119,7 @@ def _score_charts(pairs: Sequence[Row]) -> list[Chart]:
         Series("model", 0, calibration.confidence, calibration.accuracy, "marked"),
         Series("perfect", 0, diagonal, diagonal, "guide"),
     ]
-    note = (
-        f"How often it is right, by how sure it is. Pairs a point: {', '.join(f'{n:.0f}' for n in calibration.pairs)}."
-    )
+    note = f"Accuracy by confidence. Pairs per point: {', '.join(f'{n:.0f}' for n in calibration.pairs)}."
     by_length = [
         Series(
             side, colour, np.array([len(_text(row[side])) for row in pairs[:_MOST_DOTS]]), values[:_MOST_DOTS], "dots"

@@ -49,10 +49,7 @@ class StoredRun:
 
     @property
     def verdict(self) -> dict[str, Any]:
-        reason = (
-            "the run recorded no verdict" if self.summary else f"the run has not finished, and is at step {self.step:,}"
-        )
-        verdict = self.summary.get("verdict") or no_verdict(reason)
+        verdict = self.summary.get("verdict") or no_verdict(f"the run has not finished, and is at step {self.step:,}")
         if (judged := self.summary.get("steps", self.step)) < self.step:
             since = f"That was at step {judged:,}. The run has gone on to step {self.step:,}, and has not finished."
             return verdict | {"text": f"{verdict['text']} {since}"}

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from classic.runtime.config import GIVEN, settings_as_used
 from classic.runtime.logging.terminal import number
 
@@ -24,29 +26,18 @@ def model_card(record: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
         about["library_name"] = "transformers"
         if _HUB_ID.fullmatch(used["model"]) and not Path(used["model"]).exists():
             about["base_model"] = used["model"]
-    before, after = summary["before"], summary["after"]
-    results = [f"| {_code(name)} | {number(before.get(name))} | {number(value)} |" for name, value in after.items()]
-    sources = {
-        name: label for name, label in _SOURCES.items() if name in settings and (settings[name] or name != "judge")
-    }
-    lines = [
-        "---",
-        *(f"{name}: {json.dumps(value)}" for name, value in about.items()),
-        "---\n",
-        f"# Trained with `{record['command']}`, for {summary['steps']:,} steps\n",
-        *(
-            f"- {label}: {_code(settings[name]) if settings[name] else 'a Python object'}"
-            for name, label in sources.items()
-        ),
-        "\n## Held-out results\n",
-        _code(summary["verdict"]["text"]),
-        *(["\n| Figure | Before | After |", "|---|---|---|", *results] if results else []),
-        "\n## Settings\n",
-        "```json",
-        json.dumps(settings | {"setup": setup, "versions": record["versions"]}, indent=2, ensure_ascii=False),
-        "```\n",
-    ]
-    return "\n".join(lines)
+    loader = jinja2.PackageLoader("classic.runtime", "run")
+    templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    templates.filters |= {"code": _code, "json": json.dumps, "number": number}
+    everything = settings | {"setup": setup, "versions": record["versions"]}
+    return templates.get_template("card.md.jinja").render(
+        about=about,
+        command=record["command"],
+        summary=summary,
+        sources=_SOURCES,
+        settings=settings,
+        everything=everything,
+    )
 
 
 def _public(setting: Any) -> Any:

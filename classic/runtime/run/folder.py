@@ -127,7 +127,7 @@ def claim(command: str, config: RunConfig) -> Iterator[RunFolder]:
         raise UserError(f"Another run is writing to {path}. Stop it, or choose another --out.") from None
     except OSError as error:
         place = config.out or "runs/"
-        raise UserError(f"Cannot write to {place}: {error.strerror}. Mend that, or choose another --out.") from None
+        raise UserError(f"Cannot write to {place}: {error.strerror}. Fix that, or choose another --out.") from None
 
     folder = RunFolder(path, command, config)
     resuming = config.resume and (path / "config.json").exists()

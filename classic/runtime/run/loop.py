@@ -90,7 +90,7 @@ class _History:
     warnings: dict[str, str] = field(default_factory=dict)
     best_step: int | None = None
     best_merit: float = -math.inf
-    mendable: dict[str, str] = field(default_factory=dict)
+    replaceable_inputs: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -114,7 +114,7 @@ class _Loop:
     def start(self) -> None:
         trainer = self.trainer
         trainer.stopwatch.seconds["start-up"] += time.perf_counter() - self.started
-        facts = lasting_settings(self.config) | lasting_setup(trainer.setup) | dict(trainer.mendable)
+        facts = lasting_settings(self.config) | lasting_setup(trainer.setup) | dict(trainer.replaceable_inputs)
         self.ranks.check_alike(facts | {"steps": trainer.last_step})
         checkpoint = self.checkpoints.load_last() if self.config.resume else None
         if len(set(self.ranks.gather(checkpoint and (checkpoint["step"], checkpoint["seconds"])))) > 1:
@@ -133,7 +133,7 @@ class _Loop:
             self.evaluate_untrained()
         for kind, warning in trainer.initial_warnings.items():
             self.warn(kind, warning)
-        self.history.mendable = dict(trainer.mendable)
+        self.history.replaceable_inputs = dict(trainer.replaceable_inputs)
 
     def evaluate_untrained(self) -> None:
         before = self.evaluation(self.trainer.evaluate)
@@ -156,13 +156,13 @@ class _Loop:
             self.evaluate_untrained()
         trainer.load_state_dict(checkpoint["trainer"])
         trainer.step = self.saved_step = step
-        for name, was in self.history.mendable.items():
-            if trainer.mendable.get(name) != was:
+        for name, was in self.history.replaceable_inputs.items():
+            if trainer.replaceable_inputs.get(name) != was:
                 self.history.best_step, self.history.best_merit = None, -math.inf
                 change = f"The {name} changed after step {step}. The verdict scores both models with the new one."
                 self.warn(f"{name} {step}", change)
         self.started -= checkpoint["seconds"]
-        for phase, seconds in checkpoint.get("timing", {}).items():
+        for phase, seconds in checkpoint["timing"].items():
             trainer.stopwatch.seconds[phase] += seconds
         say(f"Resuming from step {step}.")
 
@@ -216,12 +216,14 @@ class _Loop:
         return f"Saved step {self.trainer.step}. Add --out {self.path} --resume to the same command to continue."
 
     def is_called_off(self, callbacks: Sequence[Callback], line: Metrics, samples: Rows) -> bool:
-        called_off, extras = False, {**self.trainer.callback_extras(), "samples": lambda: samples}
-        for callback in callbacks:
-            try:
-                call_with(callback, [dict(line)], extras)
-            except StopTraining:
-                called_off = True
+        called_off = False
+        with ExitStack() as cleanup:
+            extras = {**self.trainer.callback_extras(cleanup), "samples": lambda: samples}
+            for callback in callbacks:
+                try:
+                    call_with(callback, [dict(line)], extras)
+                except StopTraining:
+                    called_off = True
         return called_off
 
     def evaluation(self, evaluate: Callable[[], Outcome]) -> Outcome:
@@ -302,7 +304,7 @@ class _Loop:
             "best_step": history.best_step,
             "warnings": list(history.warnings.values()),
             "data": self.notes,
-            "fingerprints": history.mendable,
+            "fingerprints": history.replaceable_inputs,
         }
         trainer.prepare_export()
         if self.folder:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -33,14 +34,18 @@ class Run:
     """A finished run: its folder, and the contents of its summary.json."""
 
     path: Path
+    """The run folder."""
     summary: dict[str, Any]
+    """The held-out metrics `before` and `after`, the `verdict` and any `warnings`."""
 
     @property
     def model(self) -> Path:
+        """The folder of the exported model."""
         return self.path / "model"
 
     @property
     def verdict(self) -> str:
+        """The verdict as a sentence."""
         return str(self.summary["verdict"]["text"])
 
 
@@ -59,7 +64,7 @@ class Trainer(ABC):
     """Whether a resumed run measures the untrained model anew, for want of knowing that nothing has changed."""
     initial_warnings: Mapping[str, str] = {}
     """What is known to be wrong before training, by kind."""
-    mendable: Mapping[str, str] = {}
+    replaceable_inputs: Mapping[str, str] = {}
     """The fingerprints of inputs that may change on a resume, since `reassess` makes up for it."""
     setup: dict[str, Any]
     """What was worked out from the settings, the data and the hardware. A resumed run must match it."""
@@ -96,7 +101,8 @@ class Trainer(ABC):
     def verdict(self, before: Rows, after: Rows) -> dict[str, Any]:
         """What the rows of two evaluations show, and what to do next."""
 
-    def callback_extras(self) -> Extras:
+    def callback_extras(self, cleanup: ExitStack) -> Extras:
+        """What a callback may ask for. `cleanup` closes once the step's callbacks have returned."""
         return {}
 
     def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:

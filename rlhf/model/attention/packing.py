@@ -1,7 +1,7 @@
 """Packs: many sequences as one flat row of tokens, each shared prefix stored once.
 
 A pack is a tree written depth first. A token therefore sees exactly the earlier tokens whose subtree it
-lies in, and one number a token, `reach`, the end of its subtree, describes the whole mask.
+lies in, and one number per token, `reach`, the end of its subtree, describes the whole mask.
 """
 
 from collections.abc import Sequence

@@ -107,10 +107,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
         factor = grad[:, None] * (-head.scale / temperature)
         for words, projected, logits, column, inside in _chunks(hidden, matrix, bias, targets, ctx.kept):
             head.adjust_(logits, temperature)
-            slope = factor if head.softcap is None else factor * (1 - (logits * temperature / head.softcap).square())
+            derivative = (
+                factor if head.softcap is None else factor * (1 - (logits * temperature / head.softcap).square())
+            )
             # ∂ log p / ∂ logits = one-hot − softmax
             probabilities = logits.sub_(normaliser[:, None]).exp_()
-            grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(slope)
+            grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(derivative)
             grad_logits = projected.copy_(grad_logits)
             grad_hidden += linear(grad_logits, matrix[words].T)
             if in_place:  # which spares a tensor as large as the weight

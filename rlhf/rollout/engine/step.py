@@ -13,7 +13,10 @@ from rlhf.rollout.sampling import sample
 
 
 class Stepper:
-    """Takes up to `burst` steps between `load` and `results`. A row that stops in that time runs on, unheard."""
+    """Takes up to `burst` steps between `load` and `results`.
+
+    A row that stops mid-burst keeps decoding, and its extra tokens are discarded.
+    """
 
     def __init__(self, network: Network, store: KVStore, group_size: int, temperature: float, burst: int) -> None:
         self.network, self.store, self.group_size, self.temperature = network, store, group_size, temperature

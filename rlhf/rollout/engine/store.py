@@ -1,6 +1,6 @@
 """The KV store, and the layout that fills it with prompts.
 
-A prompt's keys and values are stored once, in a slot, and read once a step for its whole group.
+A prompt's keys and values are stored once, in a slot, and read once per step for its whole group.
 Each running completion has a row for its own.
 """
 

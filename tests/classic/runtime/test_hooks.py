@@ -209,7 +209,7 @@ def test_a_loss_may_ask_for_more(train):
         return -entropy
 
     assert logged(train(policy_loss=with_entropy), "grad_norm")[0] > 0
-    with pytest.raises(rlhf.UserError, match="asks for `weather`. This trainer offers: logprobs"):
+    with pytest.raises(rlhf.UserError, match=r"asks for `weather`. This trainer offers: logprobs"):
         train(policy_loss=lambda log_ratio, advantages, weather: log_ratio)
 
 

@@ -11,8 +11,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from classic.runtime.config import RunConfig
+import rlhf
+from classic.config import CONFIGS
+from classic.runtime.config import RunConfig, flag
 from classic.runtime.errors import RunStopped, UserError
+from classic.runtime.help import descriptions, help_text
 from classic.runtime.kernels import matmul
 from classic.runtime.logging.progress import progress_display
 from classic.runtime.logging.terminal import say
@@ -151,3 +154,23 @@ def test_a_slow_first_step_does_not_enter_the_time_left(monkeypatch, capsys):
         show(1, {"loss": 2})
         show(2, {"loss": 1})
     assert capsys.readouterr().err.splitlines() == ["step 1/12  loss 2", "step 2/12  loss 1  0:00:50 left"]
+
+
+def test_errors_name_flags_on_the_command_line_and_keywords_in_python(capsys):
+    message = "Add --resume, --lora-rank 0, --columns a=b or --dtype float32. Raise --lr instead of '--lr' or --other."
+    assert str(UserError(message)) == (
+        "Add `resume=True`, `lora_rank=0`, `columns=['a=b']` or `dtype='float32'`. "
+        "Raise `lr` instead of '--lr' or --other."
+    )
+    with pytest.raises(SystemExit), rlhf.friendly_errors():
+        raise UserError(message)
+    assert capsys.readouterr().err == f"error: {message}\n"
+
+
+@pytest.mark.parametrize(
+    "settings", [rlhf.GRPOConfig, rlhf.PPOConfig, rlhf.RewardConfig, rlhf.EvalConfig, *CONFIGS.values()]
+)
+def test_help_describes_every_setting_under_a_topic(settings):
+    assert all(descriptions(settings).values())
+    assert all(flag(name) in help_text(settings, {}, "prog") for name in descriptions(settings))
+    assert "hardware:\n  --device" in help_text(settings, {}, "prog")

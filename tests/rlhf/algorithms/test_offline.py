@@ -21,7 +21,6 @@ from rlhf.algorithms.sft import SFT
 from rlhf.data.example import Example
 from rlhf.data.table import ExampleTable
 from rlhf.evaluation.preferences import agreement
-from rlhf.model import scorer
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.views import demonstration
 from rlhf.model.loading import Pretrained
@@ -226,11 +225,11 @@ def test_centring_pulls_scores_towards_zero():
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_rows_that_are_too_long_are_dropped_aloud_and_never_cut(stage, capsys):
+def test_rows_that_are_too_long_are_reported_and_never_cut(stage, capsys):
     rows = [*pairs(8), {"prompt": "?", "chosen": "x" * 50, "rejected": "y"}]
     assert run(stage, data=rows, max_length=40, eval_limit=0).summary["steps"] == 1
     assert "1 of 9 training rows are longer than 40 tokens (the first: data, row 9)" in capsys.readouterr().err
-    with pytest.raises(rlhf.UserError, match=r"none is left\. Raise --max-length"):
+    with pytest.raises(rlhf.UserError, match=r"none is left\. Raise `max_length`"):
         run(stage, data=rows, max_length=5)
 
 
@@ -312,18 +311,6 @@ def last_token_read(result):
 
 def test_a_new_reward_model_is_read_at_the_end_of_turn():
     assert last_token_read(run("reward", tokenizer=newline_after_each_turn(), steps=2)) == "</s>"
-
-
-def test_a_checkpoint_that_was_read_after_the_turn_still_is(monkeypatch):
-    def train(steps):
-        return run("reward", tokenizer=newline_after_each_turn(), steps=steps, out="run", resume=True)
-
-    with monkeypatch.context() as as_released:
-        as_released.setattr(scorer, "for_new_reward_model", lambda chat_format: chat_format)
-        as_released.delattr(RewardModel, "state_dict")
-        checkpoint = train(1).path / "checkpoints/step-000000001.pt"
-    torch.save(torch.load(checkpoint) | {"setup": {}}, checkpoint)  # It had no fingerprint of the template.
-    assert last_token_read(train(2)) == last_token_read(train(3)) == "\n"
 
 
 def test_an_encoder_is_no_policy():

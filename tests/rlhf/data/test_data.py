@@ -153,7 +153,7 @@ def test_a_ranking_gives_every_pair_and_what_is_dropped_is_counted(capsys):
 
 def test_other_column_names_are_mapped_and_never_ignored():
     row = {"Frage": "?", "chosen": "a", "rejected": "b"}
-    with pytest.raises(rlhf.UserError, match="--columns prompt=Frage"):
+    with pytest.raises(rlhf.UserError, match=r"columns=\[.prompt=Frage"):
         read([row])
     assert read([row], columns=["prompt=frage"])[0]["prompt"] == chat("?")
     assert (

@@ -87,7 +87,7 @@ def test_a_template_with_no_tools_is_replaced_and_the_export_has_the_new_one(cap
 
 
 def test_a_row_that_no_template_can_hold_is_refused_until_one_is_given():
-    with pytest.raises(rlhf.UserError, match=r"leaves out the tools and the tool calls.*--chat-template"):
+    with pytest.raises(rlhf.UserError, match=r"leaves out the tools and the tool calls.*`chat_template`"):
         preview("gemma3", FORMS["call"])
     (line,) = preview("gemma3", FORMS["call"], chat_template=str(TEMPLATES["qwen2_5"]))
     assert "Zoban" in line["trained"][0]

@@ -80,7 +80,7 @@ def test_answers(reward, cases):
 
 @pytest.mark.parametrize("gold", [r"3\sqrt{7}", "(2, 9)", "x^2+1", "1 200", "1.5e3", "3 or 4"])
 def test_gsm8k_refuses_a_gold_that_is_not_a_plain_number(gold):
-    with pytest.raises(rlhf.UserError, match="use --reward math"):
+    with pytest.raises(rlhf.UserError, match=r"use `reward=\[.math"):
         scored("gsm8k", [(gold, "7", 0)])
 
 

@@ -142,7 +142,7 @@ def test_a_broken_function_is_named_with_the_row(result, told):
         ("fine.py:other", "no function 'other'. It has: 'f'"),
         ("typo.py:f", "does not load: SyntaxError"),
         ("gsm9k", "gsm9k"),
-        ([], "Give --reward"),
+        ([], "Give `reward`"),
     ],
 )
 def test_a_reward_that_cannot_be_used(reward, told):
@@ -165,7 +165,7 @@ def test_token_ids_are_real_or_an_error():
     def length(completion_ids):
         return [len(ids) for ids in completion_ids]
 
-    with pytest.raises(rlhf.UserError, match="Give --model"):
+    with pytest.raises(rlhf.UserError, match="Give `model`"):
         scores(length)
     config = rlhf.ScoreConfig(model=save_model("model"))
     assert list(rlhf.score(config, data=ROWS[:1], reward=length)) == [{"reward": 7}]

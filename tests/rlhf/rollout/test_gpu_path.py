@@ -22,9 +22,10 @@ from rlhf.model import hardware
 from rlhf.model.attention import flex
 from rlhf.model.attention.interface import AttentionShape, Layer
 from rlhf.model.attention.packing import pack
+from rlhf.model.lora import add_lora
 from rlhf.model.network import Network
 from rlhf.model.parity import flex_obstacle
-from rlhf.model.preparing import _make_trainable, prepare
+from rlhf.model.preparing import prepare
 from rlhf.rollout.engine import graphs
 from rlhf.rollout.engine.sampler import LocalSampler, generate, size_store
 from rlhf.rollout.engine.step import Stepper
@@ -162,7 +163,7 @@ def test_the_recipe_fits_an_h100_and_a_t4(gigabytes, dtype, tokens, monkeypatch)
     config.update(QWEN_05B | {"head_dim": 64})
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype if gigabytes == 80 else torch.float32)
-    adapted = _make_trainable(model.requires_grad_(False), rlhf.GRPOConfig(lora_rank=RECIPE["lora_rank"]))
+    adapted = add_lora(model.requires_grad_(False), rlhf.GRPOConfig(lora_rank=RECIPE["lora_rank"]))
     shapes = [AttentionShape(Layer(index, 1 / 8, None, None), 14, 2, 64, 64) for index in range(24)]
     network = Network(model, dtype, packed=True, attention_shapes=shapes, adapted=adapted)
     network.device = torch.device("cuda")

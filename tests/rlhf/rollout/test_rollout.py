@@ -15,7 +15,7 @@ from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.engine.scheduler import Scheduler
 from rlhf.rollout.engine.store import bytes_per_token
 from rlhf.rollout.sampling import Request, sample
-from rlhf.types import Continuation
+from rlhf.types import Completion, Continuation
 from tests.rlhf.support import network_of
 
 FAMILIES = [*FAST_FAMILIES, *STOCK_FAMILIES]
@@ -120,11 +120,11 @@ def test_the_store_stays_within_its_budget(monkeypatch):
 
 
 def test_any_of_several_stop_ids_ends_a_reply():
-    scheduler = Scheduler([Request([5], 10)], 1, {1, 106}, 1, 1)
+    scheduler, completion = Scheduler({1, 106}, 1, 1), Completion([5], [])
+    scheduler.add([(Request([5], 10), [completion])])
     (streams,) = scheduler.admit()
     for token in (7, 106):
         scheduler.record(streams, [[token]], [[0.0]])
-    (completion,) = scheduler.groups[0]
     assert (completion.tokens, completion.finished, streams[0].is_done) == ([7, 106], True, True)
 
 

@@ -1,7 +1,7 @@
-"""The settings of every `rlhf` command. Nothing here imports torch, so --help and errors are quick."""
+"""The settings of the trainers."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Gt, Lt
 
@@ -14,142 +14,12 @@ from classic.runtime.config import (
     PositiveAmount,
     PositiveCount,
     RunConfig,
-    Seed,
-    Settings,
-    json_object,
 )
 from classic.runtime.errors import UserError
-from rlhf.variants import VARIANTS, Objective
+from rlhf.config.commands import DataConfig, ModelConfig, SamplingConfig
+from rlhf.config.variants import VARIANTS, Objective
 
 _MOST_COMPLETIONS_PER_STEP = 2**20
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig(Settings):
-    """The settings of any command that reads rows."""
-
-    data: str = ""
-    """A file, a folder with train.* and test.*, or a Hub id (ID, ID:CONFIG, ID:CONFIG@SPLIT)."""
-    columns: tuple[str, ...] = ()
-    """Your own column names, as in: prompt=Frage answer=Loesung. `label=` says that no column has that meaning."""
-    prompt_suffix: str = ""
-    """Text to add to the end of every prompt, such as how to mark the answer."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig(Settings):
-    """The settings of any command that runs a model."""
-
-    model: str = ""
-    """A Hub id, a model folder, an adapter folder or a run folder. `score` and `data` take only its tokenizer."""
-    raw_text: bool = False
-    """Give the model plain text, without its chat template."""
-    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
-    """Where to run. auto is a CUDA GPU if there is one, and otherwise the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of matmuls. auto is bfloat16 where that is fast, float16 on older GPUs, and else float32."""
-    threads: Count = 0
-    """CPU threads for each process. 0 shares out the cores."""
-    template_kwargs: str = "{}"
-    """Arguments for the chat template, as JSON, such as '{"enable_thinking": false}' for Qwen3."""
-    chat_template: str = ""
-    """A Jinja file, or a model's folder or Hub id, whose chat template takes the place of the model's own."""
-    inherit_format: bool = True
-    """Use the --raw-text and --template-kwargs that the model was trained with, and in `eval` its --prompt-suffix."""
-    micro_batch_tokens: Count = 0
-    """Tokens a forward pass. 0 chooses by memory. It changes the result only by rounding."""
-    trust_remote_code: bool = False
-    """Let models and reward models run the Python code that comes with them."""
-
-    @property
-    def parsed_template_kwargs(self) -> dict[str, Any]:
-        return json_object("template_kwargs", self.template_kwargs)
-
-
-KIND_OF_DATA: dict[str, Literal["prompts", "completions", "pairs"]] = {
-    "sft": "completions",
-    "dpo": "pairs",
-    "reward": "pairs",
-    "grpo": "prompts",
-    "ppo": "prompts",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class PreviewConfig(ModelConfig, DataConfig):
-    """Print rows as the trainers read them, or with --model the text that it would see and the spans in the loss."""
-
-    trainer: Literal["sft", "dpo", "reward", "grpo", "ppo"] | None = None
-    """Whose view to show. Default: sft with --model, and otherwise the most that the rows offer."""
-    limit: PositiveCount | None = None
-    """The most rows to print. Default: all."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoreConfig(ModelConfig, DataConfig):
-    """Print the reward of each row, a line of JSON each."""
-
-    reward: tuple[str, ...] = ()
-    """gsm8k, math, finished, brevity, file.py:function, a reward model, or CLASSIFIER:LABEL.
-
-    Several add up. Give one a weight as in brevity=0.2."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingConfig(ScoreConfig):
-    """The settings of the commands that write replies and score them."""
-
-    judge: tuple[str, ...] = ()
-    """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
-    max_new_tokens: PositiveCount = 256
-    """A completion is cut off here, or where the model's context ends."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig(SamplingConfig):
-    """Answer the test split of --data, or all of a single file, and print the metrics as JSON."""
-
-    baseline: str = ""
-    """A second model, to compare with on the same prompts and the same random draws."""
-    group_size: BatchCount = 1
-    """Completions a prompt. Several give pass@k."""
-    temperature: Amount | None = None
-    """Default: 0, the likeliest token, for one completion a prompt, and 1 for several."""
-    eval_limit: PositiveCount | None = None
-    """The most rows to evaluate on. Default: all."""
-    seed: Seed = 0
-    """Decides the random draws."""
-    keep_trained: bool = False
-    """Evaluate on the prompts that a model or its reward was trained on too. Then there is no verdict."""
-    replies: str | None = None
-    """A new file to write every scored completion to, as JSON Lines."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.group_size > 1 and self.temperature == 0:
-            raise UserError("At --temperature 0, all the completions of a --group-size would be the same. Raise it.")
-
-    @property
-    def sampling_temperature(self) -> float:
-        return float(self.group_size > 1) if self.temperature is None else self.temperature
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatConfig(ModelConfig):
-    """Talk to a model. /reset starts again, and Ctrl-D leaves."""
-
-    compare: bool = False
-    """Show the model that a run started from beside it."""
-    baseline: str = ""
-    """Show this model beside it."""
-    system: str = ""
-    """A system prompt."""
-    temperature: Amount = 0.7
-    """0 takes the likeliest token."""
-    max_new_tokens: PositiveCount = 256
-    """A reply is cut off here."""
-    seed: Seed = 0
-    """Decides the random draws."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,17 +38,17 @@ class TrainConfig(RunConfig, ModelConfig, DataConfig):
     lr: Amount | None = None
     """The learning rate. Default: the trainer's own, which is higher for LoRA."""
     anneal_lr: bool = False
-    """Lower the learning rate in a straight line, to 0 after the last step."""
+    """Decay the learning rate linearly, to 0 after the last step."""
     lora_rank: Count = 16
-    """0 trains every weight."""
+    """The rank of the LoRA adapters. 0 trains every weight instead."""
     lora_alpha: PositiveCount = 32
     """LoRA's update is scaled by alpha / rank."""
     max_grad_norm: PositiveAmount = 1.0
     """A gradient with a larger norm is scaled down to this."""
     weight_decay: Amount = 0.0
-    """AdamW's."""
+    """The weight decay of AdamW."""
     adam_eps: PositiveAmount = 1e-8
-    """AdamW's."""
+    """The ε that AdamW adds to its denominator."""
     activation_checkpointing: bool = False
     """Always recompute activations in the backward pass. By default that is done only where memory is short."""
     fsdp: bool = False
@@ -202,19 +72,19 @@ class OnlineConfig(TrainConfig, SamplingConfig):
     """The settings of the trainers that learn from their own samples."""
 
     steps: PositiveCount = 100
-    """Rollouts to train on."""
+    """Training steps. Each is one rollout and the updates made from it."""
     prompts_per_step: PositiveCount = 8
-    """Prompts a rollout, over all processes."""
+    """Prompts per rollout, over all processes."""
     group_size: BatchCount = 1
-    """Completions a prompt."""
+    """Completions per prompt."""
     temperature: PositiveAmount = 1.0
-    """For sampling, and for every log-prob."""
+    """The sampling temperature. Log-probs in the loss use it too."""
     eval_temperature: Amount = 0.0
-    """For held-out evaluation. 0 takes the likeliest token."""
+    """The sampling temperature in held-out evaluation. 0 is greedy decoding."""
     passes: PositiveCount = 1
-    """Passes over each rollout."""
+    """Passes over each rollout, which PPO calls epochs."""
     minibatches: PositiveCount = 1
-    """Updates a pass."""
+    """Optimiser steps per pass."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -231,9 +101,9 @@ class GRPOConfig(OnlineConfig):
     """Fine-tune a model with GRPO: sample a group for each prompt, and move towards its better members."""
 
     group_size: GroupSize = 8
-    """Completions a prompt. They are compared with each other, so there must be at least 2."""
+    """Completions per prompt. They are compared with each other, so there must be at least 2."""
     variant: Literal["grpo", "dr-grpo", "dapo", "gspo", "rloo"] = "grpo"
-    """Decides whichever of the settings below are left as None."""
+    """The published variant, which supplies the defaults of the settings below."""
     kl_coef: Amount | None = None
     """The weight of the KL penalty to the starting model. 0.04 for grpo and rloo, otherwise 0."""
     clip_low: Amount | None = None
@@ -247,7 +117,7 @@ class GRPOConfig(OnlineConfig):
     leave_one_out: bool | None = None
     """Leave each completion out of its own baseline."""
     sequence_ratio: bool | None = None
-    """Use one importance ratio a completion, and not one a token."""
+    """Use one importance ratio per completion, instead of one per token."""
     dynamic_sampling: bool | None = None
     """Sample more prompts, to replace groups whose rewards are all equal."""
     ignore_unfinished: bool | None = None
@@ -274,13 +144,13 @@ class PPOConfig(OnlineConfig):
     kl_coef: Amount = 0.05
     """The weight β of the KL penalty to the starting model."""
     kl_target: PositiveAmount | None = None
-    """Steer β so that the KL a token nears this. Default: β stays fixed."""
+    """Adapt β so that the KL per token approaches this. Default: β stays fixed."""
     unfinished_penalty: Amount | None = None
-    """Taken off the score of a completion that is cut off. Default: 1 if over 75% finish at the first step, else 0."""
+    """The penalty for a completion that is cut off. Default: 1 if over 75% finish at the first step, else 0."""
     gamma: Fraction = 1.0
-    """The discount a token."""
+    """The discount factor per token."""
     gae_lambda: Fraction = 0.95
-    """GAE's λ."""
+    """The λ of generalised advantage estimation."""
     clip: Amount = 0.2
     """The ratio is clipped this far from 1."""
     value_clip: Amount = 0.2
@@ -300,7 +170,7 @@ class OfflineConfig(TrainConfig):
     steps: PositiveCount | None = None
     """Stop after this many batches, in place of --epochs."""
     batch_size: PositiveCount = 16
-    """Rows a step, over all processes."""
+    """Rows per step, over all processes."""
     max_length: PositiveCount = 2048
     """A row with more tokens is dropped and counted. None is ever cut."""
 
