@@ -22,7 +22,8 @@ def sensitivity(figure: str, scores: Sequence[float | None], prompts: int) -> st
     elif len(present) and np.ptp(present):
         size = f"a change in {figure} of about {smallest_visible_change(float(present.std()), prompts):.2g}"
     else:
-        size = f"a better {figure}, if that holds for about {min(0.5 + smallest_visible_change(0.5, prompts), 1):.0%} of them"
+        share = min(0.5 + smallest_visible_change(0.5, prompts), 1)
+        size = f"a better {figure}, if that holds for about {share:.0%} of them"
     return f"{prompts:,} held-out prompts can show {size} or more. To see smaller changes, {MORE_HELD_OUT}."
 
 
