@@ -15,6 +15,7 @@ import rlhf.training
 from classic.runtime.config import RunConfig, Settings
 from classic.runtime.help import descriptions
 from classic.runtime.run.trainer import Run
+from rlhf.model.network import Network
 from rlhf.types import Completion, Trajectory
 
 INTRODUCTION = """\
@@ -70,7 +71,18 @@ def page() -> Iterator[str]:
         yield from settings_entry(settings)
     yield "\n## Results, and the parts of a trainer"
     parts = rlhf.training
-    for kind in (Run, Trajectory, Completion, parts.Batch, parts.Engine, parts.OnlineTrainer, parts.OfflineTrainer):
+    yield "\nA trainer's `self.network` has these methods, which take `batch.sequences`:\n"
+    yield from (function_entry(name, getattr(Network, name)) for name in ("logprobs", "entropy", "states"))
+    for kind in (
+        Run,
+        Trajectory,
+        Completion,
+        parts.Batch,
+        parts.Engine,
+        parts.OnlineTrainer,
+        parts.OfflineTrainer,
+        parts.PairTrainer,
+    ):
         yield from class_entry(kind)
 
 

@@ -11,7 +11,7 @@ _FLAG = re.compile(
     r"(?<![\w'\"-])--(?P<no>no-)?(?P<name>[a-z][a-z-]*[a-z])(?: (?P<value>\w+=\S*?|[\w.:/-]*\w)(?=[.,:]?(?:\s|$)))?"
 )
 _PLAIN_VALUE = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
-_WORD_VALUE = re.compile(r"b?float\d\d|cpu|cuda|mps|math|.*[=:/].*")
+_WORD_VALUE = re.compile(r"cpu|cuda|mps|math|.*[=:/\d].*")
 
 
 class _Explained(Exception):

@@ -28,9 +28,10 @@ def _docstrings_in(file: str) -> dict[str, dict[str, str]]:
         classes = [node for node in ast.walk(ast.parse(source.read())) if isinstance(node, ast.ClassDef)]
     return {
         each.name: {
-            ast.unparse(field.target): ast.literal_eval(below.value)
+            ast.unparse(field.target): below.value.value
             for field, below in pairwise(each.body)
             if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+            if isinstance(below.value, ast.Constant) and isinstance(below.value.value, str)
         }
         for each in classes
     }

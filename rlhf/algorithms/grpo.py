@@ -31,12 +31,12 @@ class GRPO(OnlineTrainer):
         batch = self.with_advantages(groups)
         minibatches = [self.with_weights_and_reference(each) for each in batch.split(self.config.minibatches)]
         metrics = {"groups_with_signal": fmean(map(has_signal, groups))}
-        if not self.objective.kl_coef:  # The loss will not measure it, and one trajectory per group is enough.
+        if not self.objective.kl_coef:  # The loss has no KL term, so log the KL from one sample per group.
             metrics["kl"] = self.measure_kl([group[0] for group in groups], self.config.temperature)
 
         updates: list[dict[str, float]] = []
         for minibatch in self.in_passes(minibatches):
-            if updates:  # The weights have moved, so only the sampler still knows the old policy.
+            if updates:  # After the first update, a minibatch with no old log-probs yet uses the sampler's.
                 minibatch.per_token.setdefault("old_logprobs", minibatch["sampler_logprobs"])
             loss, outputs = self.engine.forward_backward(minibatch, self.loss)
             grad_norm = self.engine.step()
@@ -86,7 +86,10 @@ class GRPO(OnlineTrainer):
         return batch.select(batch["finished"]) if objective.ignore_unfinished else batch
 
     def with_weights_and_reference(self, batch: Batch) -> Batch:
-        """The weights of the average are fixed first, so skipping rows or splitting the batch cannot change them."""
+        """Add per-row loss weights, and reference log-probs if they are needed.
+
+        The weights are computed first, so skipping rows or splitting into micro-batches cannot change them.
+        """
         objective = self.objective
         batch.per_row["weights"] = loss_weights(batch.lengths, objective.loss_average, self.config.max_new_tokens)
         if not (objective.kl_coef or self.overrides.policy_loss):  # Then the loss is 0 wherever the advantage is.

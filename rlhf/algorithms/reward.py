@@ -13,35 +13,34 @@ from classic.core.preference import bradley_terry, centring
 from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import say
 from classic.runtime.run.trainer import Outcome
-from rlhf.config import RewardConfig
 from rlhf.data.cells import brief
 from rlhf.data.example import Example
 from rlhf.data.order import shuffled_rows
 from rlhf.data.table import ExampleTable
-from rlhf.distributed.processes import Distributed
 from rlhf.model import score_head
 from rlhf.model.chat.views import SCORING, scored_texts
 from rlhf.model.lineage import reward_model_flaw
+from rlhf.model.loading import Pretrained
+from rlhf.model.network import Network
 from rlhf.model.scorer import Scorer, reward_chat_format
 from rlhf.model.sharding import laid_out_like
 from rlhf.training import Batch, Loss, OfflineTrainer
-from rlhf.training.offline import load_data, pair_accuracy
-from rlhf.training.trainer import Inputs
+from rlhf.training.offline import pair_accuracy
 from rlhf.types import Tokens
 
 
 class RewardModel(OfflineTrainer):
     command = "reward"
     writes = False
+    view = SCORING
     encode = staticmethod(scored_texts)
 
-    def __init__(self, config: RewardConfig, distributed: Distributed, inputs: Inputs) -> None:
-        pretrained, chat_format, data = load_data(config, inputs, SCORING, scored_texts)
-        for example in chain(data.train, data.held_out):
-            _margin(example, config.margin)
-        self.given_format, chat_format = chat_format, reward_chat_format(chat_format, pretrained)
-        self.scorer = Scorer.trainable(pretrained, chat_format, config, distributed)
-        super().__init__(config, distributed, data, chat_format, self.scorer.network)
+    def build_network(self, pretrained: Pretrained) -> Network:
+        for example in chain(self.data.train, self.data.held_out):  # A bad margin is found before the weights load.
+            _margin(example, self.config.margin)
+        self.given_format, self.chat_format = self.chat_format, reward_chat_format(self.chat_format, pretrained)
+        self.scorer = Scorer.trainable(pretrained, self.chat_format, self.config, self.distributed)
+        return self.scorer.network
 
     def train_step(self) -> Outcome:
         if self.step == 0 and self.config.probe_rows and self.scorer.has_new_head and self.scorer.is_decoder:

@@ -1,4 +1,4 @@
-"""Our own LoRA. PEFT builds the adapters and switches them off; a faster `forward` serves only the plain layers."""
+"""LoRA for training. PEFT builds the adapters and switches them off."""
 
 import warnings
 from collections.abc import Iterator

@@ -82,7 +82,7 @@ class RewardMix:
         return any(part is None and self.parts[name][0].required for name, part in parts.items())
 
     def give_worst_to_unread(self, trajectories: Sequence[Trajectory]) -> None:
-        """For training: a reply that is too long for a reward model gets less from it than any that it could read.
+        """In training, score a reply that is too long for a reward model below every reply that the model scored.
 
         Left without a reward, such a reply would escape that model and every other penalty too.
         """

@@ -105,7 +105,7 @@ class Collector:
             starts = [each for each in completions if len(each) < context]
             requests = [Request.within(context, each.prompt + each.tokens, room, (*each.tokens,)) for each in starts]
             for start, (rest,) in zip(starts, self._sample(requests, 1, finish_at), strict=True):
-                # It still did not finish inside the limit, which is what the `finished` reward is for.
+                # Drop the stop token and leave `finished` false, since the reply did exceed the original limit.
                 start.tokens += rest.tokens[: len(rest.tokens) - rest.finished]
         scored = self._score(list(zip(examples[mine], completions, strict=True)), (0,))
         return self.assess(self.distributed.interleave(scored))

@@ -55,18 +55,19 @@ class Batch:
         return per_row.repeat_interleave(self.lengths, output_size=int(self._offsets[-1]))
 
     def select(self, rows: slice | Tensor, device: torch.device | None = None) -> "Batch":
-        """The rows in a slice, or where a mask is true, with their tensors on `device`."""
-        if isinstance(rows, slice):
-            kept, tokens = self.rows[rows], slice(self._offsets[rows.start], self._offsets[rows.stop])
-        else:
-            kept = [row for row, is_kept in zip(self.rows, rows.tolist(), strict=True) if is_kept]
-            tokens = self.repeated_per_token(rows)  # type: ignore[assignment]
+        """The rows in a slice, at some indices or where a mask is true, with their tensors on `device`."""
+        indices = torch.arange(len(self))[rows].tolist()
+        ranges = [np.arange(self._offsets[index], self._offsets[index + 1]) for index in indices]
+        kept, tokens = (
+            [self.rows[index] for index in indices],
+            torch.from_numpy(np.concatenate([self._offsets[:0], *ranges])),
+        )
         per_row = {name: tensor[rows].to(device) for name, tensor in self.per_row.items()}
         per_token = {name: tensor[tokens].to(device) for name, tensor in self.per_token.items()}
         return Batch(kept, per_row, per_token, device)
 
     def split(self, count: int) -> list["Batch"]:
-        """Up to `count` consecutive parts, so that groups stay together. An empty batch gives one empty part."""
+        """Up to `count` consecutive parts with about as many rows each. An empty batch gives one empty part."""
         sizes = [len(part) for part in np.array_split(np.arange(len(self)), min(count, max(len(self), 1)))]
         return [self.select(slice(end - size, end)) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
 

@@ -20,6 +20,7 @@ Outputs = dict[str, Tensor]
 Loss = tuple[Tensor, Outputs]
 """A micro-batch's loss terms, already weighted for the whole batch, and any other tensors to bring back."""
 
+_Call = tuple[Batch, Sequence[Callable[[Batch], Loss]]]
 _LOSS = "the loss"
 _ADVICE = "Shorten the longest sequences (--max-length, --max-new-tokens), use LoRA, or shard the model with --fsdp."
 _ADVICE_IF_SHARDED = (
@@ -35,7 +36,7 @@ class Engine:
     distributed: Distributed
     """The processes that share the work."""
     networks: list[Network]
-    """Those that a micro-batch goes through, one after the other."""
+    """The networks that process each micro-batch in turn, such as the policy and a separate critic."""
     optimizer: Optimizer
     """AdamW, with gradient clipping and the reduction over processes."""
     batcher: MicroBatcher
@@ -43,18 +44,25 @@ class Engine:
     learning_rate: Callable[[], float]
     """Gives the learning rate for the current step."""
     free_memory: Callable[[], bool] = bool
-    """Frees what is only kept for speed, and returns whether there was any."""
+    """Called after an out-of-memory error. It frees the sampler's caches, and returns whether it freed anything."""
+
+    def __post_init__(self) -> None:
+        # The calls since the last step. They are repeated if an overflow or a lack of memory costs their gradients.
+        self._accumulated: list[_Call] = []
+        self._has_lost_gradients = False
 
     def forward_backward(self, batch: Batch, *loss_functions: Callable[[Batch], Loss]) -> tuple[float, Outputs]:
         """Add the gradient of the sum of the loss terms to the weights' gradients. Returns that sum and the outputs.
 
         Several functions take turns on each micro-batch, so that only one holds activations. Their losses add up.
         """
-        outputs = self._run(batch, loss_functions)
+        call = batch, loss_functions
+        outputs = self._gathered(self._backward(call) if torch.is_grad_enabled() else self._within_memory(call))
         return outputs.pop(_LOSS, torch.zeros(0)).sum().item(), outputs
 
     def step(self) -> float:
         """Clip the gradient, update the weights and clear the gradient. Returns its norm before clipping."""
+        self._accumulated.clear()
         return self.optimizer.step(self.learning_rate())
 
     @torch.no_grad()
@@ -67,31 +75,41 @@ class Engine:
         _, outputs = self.evaluate(batch, lambda micro_batch: (torch.zeros(0), {"result": function(micro_batch)}))
         return outputs["result"]
 
-    def _run(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]]) -> Outputs:
-        rows, device, is_sharded = batch.rows, self.networks[0].device, self.distributed.shards
+    def _backward(self, call: _Call) -> list[Outputs]:
+        if self._accumulated:
+            self.optimizer.scale()
+        done = self._within_memory(call)
+        while not self.optimizer.unscale():
+            self._has_lost_gradients = True
+            done = self._within_memory(call)
+        self._accumulated.append(call)
+        return done
+
+    def _within_memory(self, call: _Call) -> list[Outputs]:
+        def attempt() -> list[Outputs]:
+            if self._has_lost_gradients and torch.is_grad_enabled():
+                for earlier in self._accumulated:
+                    self._run_share(*earlier)
+                self._has_lost_gradients = False
+            return self._run_share(*call)
+
+        return within_memory(attempt, self._economise, _ADVICE_IF_SHARDED if self.distributed.shards else _ADVICE)
+
+    def _run_share(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]]) -> list[Outputs]:
+        rows, device = batch.rows, self.networks[0].device
         share = share_of(rows, self.distributed.rank, self.distributed.size)
         longest = max((sum(map(len, row)) for row in rows[share]), default=0)
         if torch.is_grad_enabled() and longest > tokens_that_fit(self.networks) and self._start_recomputing():
             say("The longest sequences would not fit in memory, so activation checkpointing is on.")
-
-        def attempt() -> list[Outputs]:
-            slices = self.batcher.split(rows[share], self.networks)
-            parts = (slice(share.start + each.start, share.start + each.stop) for each in slices)
-            done = [self._run_micro_batch(batch.select(part, device), functions) for part in parts]
-            if is_sharded and rows:
-                # Every pass exchanges shards, so a process with fewer micro-batches adds some with a weight of 0.
-                shortest = min(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
-                for _ in range(passes - len(slices)):
-                    self._run_micro_batch(batch.select(slice(shortest, shortest + 1), device), functions, weight=0)
-            return done
-
-        if is_sharded:
-            passes = max(self.distributed.gather(len(self.batcher.split(rows[share], self.networks))))
-        advice = _ADVICE_IF_SHARDED if is_sharded else _ADVICE
-        mine = within_memory(attempt, self._economise, advice)
-        while torch.is_grad_enabled() and not self.optimizer.unscale():
-            mine = within_memory(attempt, self._economise, advice)
-        return self._gathered(mine)
+        slices = self.batcher.split(rows[share], self.networks)
+        passes = max(self.distributed.gather(len(slices))) if self.distributed.shards else 0
+        parts = (slice(share.start + each.start, share.start + each.stop) for each in slices)
+        done = [self._run_micro_batch(batch.select(part, device), functions) for part in parts]
+        # Every pass exchanges shards, so a process with fewer micro-batches adds some with a weight of 0.
+        for _ in range(passes - len(slices)):
+            shortest = min(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
+            self._run_micro_batch(batch.select(slice(shortest, shortest + 1), device), functions, weight=0)
+        return done
 
     def _run_micro_batch(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]], weight: int = 1) -> Outputs:
         done: Outputs = {}
@@ -99,7 +117,7 @@ class Engine:
             loss, outputs = function(batch)
             if torch.is_grad_enabled():
                 self.optimizer.backward(weight * loss.sum())
-            total = done[_LOSS] + loss if _LOSS in done else loss
+            total = torch.cat([done[_LOSS], loss.reshape(-1)]) if _LOSS in done else loss.reshape(-1)
             done |= {name: tensor.detach() for name, tensor in (outputs | {_LOSS: total}).items()}
         return done
 
@@ -116,6 +134,7 @@ class Engine:
             return None
         if torch.is_grad_enabled():
             self.optimizer.discard_gradients()  # The failed pass may have added some of its own.
+            self._has_lost_gradients = True
         if self.free_memory():
             return "the sampler's memory freed after each rollout"
         if change := self.batcher.shrink():

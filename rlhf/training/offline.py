@@ -20,6 +20,7 @@ from rlhf.data.splits import load_tables
 from rlhf.data.table import ExampleTable
 from rlhf.distributed.processes import Distributed
 from rlhf.evaluation.preferences import agreement
+from rlhf.model.chat import views
 from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.replies import ReplyReader
@@ -27,7 +28,7 @@ from rlhf.model.chat.views import View, which_fit
 from rlhf.model.lineage import Lineage
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
-from rlhf.model.policy import stop_tokens
+from rlhf.model.policy import Policy, stop_tokens
 from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.sampling import Request
 from rlhf.training.batch import Batch
@@ -68,20 +69,35 @@ class OfflineTrainer(ModelTrainer):
     writes = True
     """Whether the model writes text, so that the report can show some."""
     config: Any
-    encode: Encode
+    needs_reference = False
+    """Whether the loss calls `self.policy.reference_logprobs`."""
+    view = views.SFT
+    """Which rows it reads, and what it makes of them."""
 
-    def __init__(
-        self, config: OfflineConfig, distributed: Distributed, data: Data, chat_format: ChatFormat, network: Network
-    ) -> None:
-        super().__init__(config, distributed, data, chat_format, network)
-        self.steps_per_epoch = math.ceil(len(data.train) / config.batch_size)
+    def __init__(self, config: OfflineConfig, distributed: Distributed, inputs: Inputs) -> None:
+        self.config, self.distributed = config, distributed
+        pretrained, self.chat_format, self.data = load_data(config, inputs, self.view, self.encode)
+        network = self.build_network(pretrained)
+        super().__init__(config, distributed, self.data, self.chat_format, network)
+        self.steps_per_epoch = math.ceil(len(self.data.train) / config.batch_size)
         planned = math.ceil(config.epochs * self.steps_per_epoch)
         self.last_step = config.steps or planned
         self.annealing_steps = max(planned, self.last_step)
 
+    @staticmethod
+    def encode(chat_format: ChatFormat, example: Example) -> Unit:
+        """An example's sequences. By default they are the assistant's turns in a demonstration."""
+        return views.demonstration(chat_format, example)
+
+    def build_network(self, pretrained: Pretrained) -> Network:
+        self.policy = Policy(
+            pretrained, self.chat_format, self.config, self.distributed, with_reference=self.needs_reference
+        )
+        return self.policy.network
+
     @abstractmethod
     def loss(self, batch: Batch) -> Loss:
-        """Each row's loss over `batch["denominator"]`. The outputs are its `loss`, and for a pair its two scores."""
+        """Each row's loss over `batch["denominator"]`, with the undivided losses as the output `loss`."""
 
     def loss_denominator(self, batch: Batch) -> int:
         """What the sum of the rows' losses is divided by."""
@@ -114,7 +130,7 @@ class OfflineTrainer(ModelTrainer):
         return Outcome({**metrics, "epoch": epoch + min((batches + 1) * self.config.batch_size, size) / size})
 
     def warnings(self, recent: Sequence[Metrics]) -> dict[str, str]:
-        if any(line["grad_norm"] != 0 for line in recent):
+        if any(line.get("grad_norm") != 0 for line in recent):
             return {}
         advice = "The loss is saturated: start again with a lower --lr, or fewer --epochs."
         return {
@@ -127,6 +143,7 @@ class OfflineTrainer(ModelTrainer):
             return Outcome({})
         batch = self.batch_of(self.data.held_out, range(len(examples)))
         loss, outputs = self.engine.evaluate(batch, self.loss)
+        outputs = {**outputs, **({} if "chosen" in outputs else {"tokens": batch.lengths})}
         per_row = {name: values[batch["row"].argsort()].double().numpy() for name, values in outputs.items()}
         rows = [
             example.as_row(other_columns=False)
@@ -156,6 +173,9 @@ class OfflineTrainer(ModelTrainer):
         return [text_of([reader.message(reply)]) + ("" if reply.finished else " […]") for reply in replies]
 
     def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
+        if "chosen" not in after[0]["scores"]:
+            old, new = (scores(rows, "loss").tolist() for rows in (before, after))
+            return compare("loss", old, new, "prompts", prompts, scores(after, "tokens"))
         old, new = (wins(scores(rows, "chosen"), scores(rows, "rejected")).tolist() for rows in (before, after))
         return compare("accuracy", old, new, "prompts", prompts)
 

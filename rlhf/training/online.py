@@ -68,7 +68,7 @@ class OnlineTrainer(ModelTrainer):
         self.initial_warnings = flawed_reward_models(mixes.values())
 
     def build_other_networks(self) -> list[Network | nn.Module]:
-        """Those that are trained beside the policy, such as a critic."""
+        """Return any networks to train alongside the policy, such as a critic."""
         return []
 
     def rollout(self) -> list[Group]:
@@ -101,7 +101,8 @@ class OnlineTrainer(ModelTrainer):
     def measure_kl(self, trajectories: Sequence[Trajectory], temperature: float) -> float:
         """KL(policy‖reference) per token, from samples of the policy as it stands.
 
-        The sampler's log-probs would add its rounding. These round as the reference's do, so the KL starts at 0.
+        The policy's log-probs are recomputed, because the sampler's have different rounding errors. The policy and the
+        reference then use the same kernels, so the KL starts at exactly 0.
         """
         batch = Batch.of(trajectories)
         logprobs = self.engine.forward(batch, lambda each: self.network.logprobs(each.sequences, temperature))
@@ -124,7 +125,8 @@ class OnlineTrainer(ModelTrainer):
     def finish_step(self, groups: list[Group], updates: Sequence[Metrics], others: Metrics | None = None) -> Outcome:
         """Count the step, and return its metrics: the rollout's, its updates' and any `others`.
 
-        Of several updates, the log has the mean of each loss and of the norm, and the rest from the first.
+        With several updates, metrics whose names end in `loss` or `grad_norm` are averaged. The others are taken from
+        the first update.
         """
         trajectories = list(chain.from_iterable(groups))
         rewards = np.array([each.reward for each in trajectories if each.reward is not None])
@@ -170,7 +172,7 @@ class OnlineTrainer(ModelTrainer):
         return metrics_of(rows) | intervals_of(rows, self.data.held_out.prompt_keys) | {"rows": len(rows)}
 
     def reassess(self, before: Outcome, after: Outcome) -> Outcome:
-        """The first replies are scored again, since a reward may have been edited or have drifted in the meantime."""
+        """Rescore the completions from before training, since a reward may have been edited or have drifted."""
         if not before.rows:
             return before
         held_out, rows = self.data.held_out, list(after.rows)

@@ -18,8 +18,8 @@ from rlhf.training.loss_scale import LossScale
 class Optimizer:
     """Turns the gradients that micro-batches have piled up, on any number of processes, into one step.
 
-    Losses are weighted over the whole step beforehand, so gradients are summed, never averaged. Whole ones are
-    exchanged here and not during the backward pass, so a process may run any number of those, or none.
+    Losses are weighted over the whole step beforehand, so gradients are summed, never averaged. Without FSDP they
+    are all-reduced in `step` and not during backward, so a process may run any number of backward passes, or none.
     """
 
     def __init__(self, modules: Iterable[nn.Module], config: TrainConfig, distributed: Distributed) -> None:
@@ -45,6 +45,12 @@ class Optimizer:
         factor = self.distributed.size if self.distributed.shards else 1  # FSDP takes the processes' mean.
         (loss * (factor * self.loss_scale.factor if self.loss_scale else factor)).backward()
 
+    def scale(self) -> None:
+        """Undo `unscale`, so that further backward passes can add to the gradients."""
+        if self.loss_scale:
+            for gradient in self.gradients().values():
+                gradient.mul_(self.loss_scale.factor)
+
     def unscale(self) -> bool:
         """After an update's last backward pass. Returns False if fp16 overflowed, and the passes must be repeated.
 
@@ -67,7 +73,7 @@ class Optimizer:
         self.adamw.zero_grad(set_to_none=self.distributed.size == 1)
 
     def gradients(self) -> dict[str, Tensor]:
-        """Zeros where there are none yet, so that after skipped work Adam's moments move on as they would have."""
+        """Every weight's gradient. Missing ones are set to zero, so Adam still steps when all rows were skipped."""
         gradients = {}
         for name, weight in self.weights.items():
             if weight.grad is None:

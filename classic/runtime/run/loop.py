@@ -69,7 +69,7 @@ def _say_held_out(moment: str, evaluation: Outcome) -> None:
 
 
 def announce(path: Path, summary: Mapping[str, Any]) -> None:
-    """A run's last words."""
+    """Print the diagnostics, the paths of the run and its report, and the verdict."""
     for diagnostic in diagnostics(summary, list(read_lines(path / "metrics.jsonl"))):
         say(f"{diagnostic.name}: {diagnostic.text}")
     say(f"Saved the run to {path}. Its report is {path / 'report.html'}")
@@ -258,7 +258,7 @@ class _Loop:
         return line, outcome.rows
 
     def watch(self, line: Metrics) -> None:
-        """Say each kind of concern once. A run too short to fill the window is judged at its end."""
+        """Check the last few steps and print each kind of warning once. A shorter run is checked at its last step."""
         history = self.history
         history.recent = [*history.recent, plain(line)][-STEPS_WATCHED:]
         if len(history.recent) == STEPS_WATCHED or self.trainer.step >= self.trainer.last_step:

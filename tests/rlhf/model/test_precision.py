@@ -297,3 +297,22 @@ def test_the_stock_path_pads_its_prompts_into_one_batch_in_bf16(monkeypatch):
     monkeypatch.setattr(stock, "_generate", lambda *args: calls.append(args) or generate_batch(*args))
     generate(network, REQUESTS, 1, 0, STOPS)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", None), ("float16", 2.0**16)])
+def test_several_backward_calls_add_up(dtype, scale):
+    """At the larger scale the second call overflows, and the first has to be repeated too."""
+
+    def gradient(*sizes):
+        trainer = grpo_trainer(objects(talkative_model(initializer_range=0.05)), dtype=dtype, lora_rank=0)
+        if scale:
+            trainer.optimizer.loss_scale.factor = scale
+        batch = Batch([[each] for each in CONTINUATIONS]).select(torch.tensor([1, 0]))
+        for size in sizes:
+            trainer.engine.forward_backward(
+                batch, lambda each, size=size: (size * trainer.network.logprobs(each.sequences).sum(), {})
+            )
+        assert not scale or trainer.optimizer.loss_scale.factor < scale
+        return flat(trainer.optimizer.gradients())
+
+    assert relative_error(gradient(0.05, 1), gradient(1.05)) < 0.01
