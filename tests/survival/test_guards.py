@@ -74,7 +74,7 @@ def constant(completions):
     [
         (objects(reward=constant), {"max_new_tokens": 40}, ("no learning signal", "--temperature")),
         (objects(tiny_model()), {"lr": 1e-4}, ("were cut off at 9 tokens", "--max-new-tokens")),
-        (objects(talkative_model(initializer_range=0.5)), {"lr": 1.0, "kl_coef": 0}, ("blown up", "--kl-coef")),
+        (objects(talkative_model(initializer_range=0.5)), {"lr": 1.0, "kl_coef": 0}, ("has risen to", "--kl-coef")),
     ],
 )
 def test_trouble_is_told_once_with_the_setting_to_change(given, settings, told, capsys):

@@ -72,7 +72,7 @@ def test_activation_checkpointing_is_chosen_when_one_sequence_would_not_fit(monk
 
 def test_when_nothing_helps_the_run_says_what_to_change(monkeypatch):
     fail_when(monkeypatch, lambda *_: True)
-    with pytest.raises(RunStopped, match="--max-new-tokens"):
+    with pytest.raises(RunStopped, match="`max_new_tokens`"):
         grpo_trainer().train_step()
 
 
