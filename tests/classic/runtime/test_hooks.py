@@ -189,10 +189,10 @@ def test_the_card_has_the_base_model_data_settings_and_results_but_no_full_path(
 
 
 def test_an_idea_is_judged_against_the_built_in_algorithm_over_seeds():
-    def random_advantages(rewards):
-        return torch.randn_like(rewards)
+    def upside_down(rewards):
+        return -group_advantages(rewards)
 
-    run = on_cartpole(settings={"seeds": [4], "steps": 15_000}, advantages=random_advantages)
+    run = on_cartpole(settings={"seeds": [4], "steps": 15_000}, advantages=upside_down)
     assert run.verdict.startswith("Worse: return")
     assert run.summary["built_in"]["return"] > run.summary["after"]["return"]
     assert "Ranked by held-out return" in (run.path / "report.html").read_text("utf-8")
