@@ -9,8 +9,12 @@ from typing import Any
 
 import rlhf
 from benchmarks.harness import Options, Row, Sweep
+from benchmarks.stand_in import stand_in_model, stand_in_prompts
+from benchmarks.tiny import tiny_tokenizer
 from benchmarks.trl_peer import our_settings, our_steps, peer_dtype, peer_settings, peer_step_seconds, problems
 from rlhf.rewards.gsm8k import final_answer
+
+STAND_IN = "a random model of Qwen2.5-0.5B's shape"
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,19 @@ class Workload:
 
     def rows(self, options: Options) -> list[dict[str, Any]]:
         """Exactly one step's worth, so that both sides see the same prompts however they shuffle."""
+        if self.model == STAND_IN:
+            return stand_in_prompts(self.prompts)
         rows = problems(options, self.prompts + max(self.shots))
         worked = [[*row["prompt"], {"role": "assistant", "content": row["answer"]}] for row in rows[self.prompts :]]
         prefixes = [[turn for turns in worked[:shots] for turn in turns] for shots in self.shots]
         asked = enumerate(rows[: self.prompts])
         return [row | {"prompt": prefixes[index % len(prefixes)] + row["prompt"]} for index, row in asked]
+
+    def built(self) -> dict[str, Any]:
+        """The model and the tokenizer, unless they are loaded by name."""
+        if self.model != STAND_IN:
+            return {}
+        return {"model": stand_in_model(self.new_tokens // 2), "tokenizer": tiny_tokenizer()}
 
     def reward(
         self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
@@ -46,7 +58,8 @@ class Workload:
 
 def ours(workload: Workload, options: Options) -> float:
     with tempfile.TemporaryDirectory() as out:
-        own: dict[str, Any] = {"model": workload.model or options.model, "lora_rank": workload.lora_rank}
+        built = workload.built()
+        own: dict[str, Any] = {"model": "" if built else workload.model or options.model, "lora_rank": workload.lora_rank}
         config = rlhf.GRPOConfig(
             **our_settings(options, out) | own,
             prompts_per_step=workload.prompts,
@@ -54,7 +67,7 @@ def ours(workload: Workload, options: Options) -> float:
             max_new_tokens=workload.new_tokens,
             kl_coef=workload.kl_coef,
         )
-        steps = our_steps(rlhf.grpo(config, data=workload.rows(options), reward=workload.reward).path)
+        steps = our_steps(rlhf.grpo(config, data=workload.rows(options), reward=workload.reward, **built).path)
     print("groups with signal:", *(step["groups_with_signal"] for step in steps))
     return sum(step["completion_tokens"] for step in steps) / sum(step["seconds"] for step in steps)
 
@@ -62,6 +75,7 @@ def ours(workload: Workload, options: Options) -> float:
 def peer(workload: Workload, options: Options) -> float:
     import datasets
     import peft
+    import torch
     import transformers
     import trl
 
@@ -71,15 +85,19 @@ def peer(workload: Workload, options: Options) -> float:
         tokens.append(sum(map(len, batch["completion_ids"])))
         return workload.reward(**batch)
 
-    model = workload.model or options.model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    if built := workload.built():
+        model, tokenizer = built["model"].to(getattr(torch, peer_dtype(options))), built["tokenizer"]
+    else:
+        model = workload.model or options.model
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.padding_side = "left"
     # What `rlhf` writes for a model with no template.
     tokenizer.chat_template = tokenizer.chat_template or "{{ messages[-1].content }}"
     lora = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear") if workload.lora_rank else None
     with tempfile.TemporaryDirectory() as out:
         config = trl.GRPOConfig(
             **peer_settings(options, out, workload.prompts * workload.group_size),
-            model_init_kwargs={"dtype": peer_dtype(options)},
+            model_init_kwargs=None if built else {"dtype": peer_dtype(options)},
             num_generations=workload.group_size,
             max_completion_length=workload.new_tokens,
             beta=workload.kl_coef,
@@ -142,6 +160,10 @@ WORKLOADS = {
         model="distilbert/distilgpt2", prompts=200, group_size=2, new_tokens=4, first_micro_batch=8
     ),
 }
+
+
+# The GPU recipe's step. It is run only when it is named.
+GPU_WORKLOAD = Workload(64, 8, 512, kl_coef=0.001, lora_rank=32, model=STAND_IN, first_micro_batch=16)
 
 
 def _row(workload: Workload) -> Row:

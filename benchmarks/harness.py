@@ -115,6 +115,10 @@ def _print_to_stderr() -> None:
 
 
 def _measure(side: Side, options: Options) -> tuple[float, float]:
+    import torch
+
     rate = side(options)
+    if torch.cuda.is_available() and (on_the_gpu := torch.cuda.max_memory_allocated()):
+        return rate, on_the_gpu / 1e9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return rate, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
