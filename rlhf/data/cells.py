@@ -22,7 +22,7 @@ def is_missing(cell: object) -> bool:
 
 
 def is_blank(cell: object) -> bool:
-    return not cell if isinstance(cell, str | list | dict) else is_missing(cell)
+    return not cell if isinstance(cell, (str, list, dict)) else is_missing(cell)
 
 
 def as_text(cell: Any, column: str) -> str:

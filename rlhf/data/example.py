@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -9,6 +10,7 @@ Kind = Literal["prompts", "completions", "pairs"]
 
 # Data sets and chat templates each use one of these names for the assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_CONTENT = itemgetter("content")
 
 
 def assistant(content: str) -> Message:
@@ -81,7 +83,7 @@ class Example:
     @property
     def is_running_text(self) -> bool:
         """Whether it has no prompt, and so is no conversation."""
-        return not any(message["content"] for message in self.prompt)
+        return not any(map(_CONTENT, self.prompt))
 
     def as_row(self, *, other_columns: bool = True) -> dict[str, Any]:
         """In TRL's columns. A reply that is only text is shown as text."""

@@ -8,7 +8,6 @@ message from the user, such as "Sum it up", is in much of the data.
 
 import hashlib
 import unicodedata
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from rlhf.data.example import Example, text_of
 _MOST_CONTINUATIONS = 20
 
 
-def message_hashes(example: Example) -> Iterator[int]:
+def message_hashes(example: Example) -> list[int]:
     """Three numbers for each of the user's messages, and last for any system prompt.
 
     They are its own hash, the hash of all of them up to it, and whether it is the system prompt.
@@ -30,12 +29,14 @@ def message_hashes(example: Example) -> Iterator[int]:
         texts.append((example.prompt[0]["content"], True))
     if not any(text for text, _ in texts):  # Running text and pairs with no prompt go by their replies.
         texts = [("\0".join(sorted(map(text_of, example.replies or [example.prompt]))), False)]
+    hashes: list[int] = []
     so_far = 0
     for text, is_system in texts:
-        plain = "".join(unicodedata.normalize("NFKC", text).casefold().split())
+        plain = "".join(unicodedata.normalize("NFKC", text).casefold().replace(" ", "").split())
         own = int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest())
         so_far = (31 * so_far + own) % 2**64
-        yield from (own, so_far, is_system)
+        hashes += own, so_far, is_system
+    return hashes
 
 
 def row_keys(hashes: np.ndarray, ends: np.ndarray) -> np.ndarray:

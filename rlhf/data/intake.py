@@ -54,15 +54,16 @@ def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: boo
     rows = count = 0
     first_pair: Example | None = None
     for place, given in split.rows():
-        if isinstance(given, Mapping) and all(map(is_blank, given.values())):
+        if (has_columns := isinstance(given, Mapping)) and all(map(is_blank, given.values())):
             continue
         rows += 1
         try:
-            if not isinstance(given, Mapping):
+            if not has_columns:
                 raise UserError(f"a row should be an object with named columns, but this is {brief(given)}.")
             names = columns.names(spelled := tuple(given))
             found: list[Example] = []
-            for row in usual_rows(dict(zip(names, given.values(), strict=True)), kind, tally):
+            renamed = dict(given) if names == spelled else dict(zip(names, given.values(), strict=True))
+            for row in usual_rows(renamed, kind, tally):
                 row_kind = kind or kind_of(row)
                 found += RowReader(row, place, row_kind, columns, tally, keep_all).examples()
                 kind = row_kind

@@ -113,7 +113,7 @@ class RowReader:
         if self.template_kwargs.get("tools") and are_listed_in(prompt[0], self.template_kwargs["tools"]):
             del self.template_kwargs["tools"]
             self.tally.remarks["the system prompt lists the tools, so the template does not list them again"] += 1
-        unread = tuple(name for name in self.row if name in columns)
+        unread = tuple(filter(columns.__contains__, self.row))
         return Example(
             self.place, prompt, replies, columns, self.conversational, unread, self.template_kwargs, prefilled
         )

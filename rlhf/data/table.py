@@ -22,7 +22,7 @@ def _stable_text(cell: object) -> object:
     return sorted(map(repr, cell)) if isinstance(cell, set | frozenset) else re.sub(r" at 0x\w+", "", repr(cell))
 
 
-_to_json = json.JSONEncoder(default=_stable_text, skipkeys=True).encode
+_to_json = json.JSONEncoder(default=_stable_text, skipkeys=True, check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,10 @@ class ExampleTable:
         offsets, digest = array("q", [0]), hashlib.blake2b(digest_size=8)
         hashes, hash_ends = array("Q"), array("q")
         place = f"the data's table in {tempfile.gettempdir()} (TMPDIR names another place)"
-        with writing(place), tempfile.TemporaryFile() as file:
+        with writing(place), tempfile.TemporaryFile(buffering=2**20) as file:
             for example in examples:
-                offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
+                fields = tuple(vars(example).values())  # They pickle three times as fast without their names.
+                offsets.append(offsets[-1] + file.write(pickle.dumps(fields)))
                 hashes.extend(message_hashes(example))
                 hash_ends.append(len(hashes))
                 content = example.prompt, example.replies, example.columns, example.template_kwargs
@@ -68,7 +69,7 @@ class ExampleTable:
 
     def __getitem__(self, index: int) -> Example:
         start, end = self.spans[index].tolist()
-        return pickle.loads(self.storage[start:end])  # our own bytes, from a file with no name
+        return Example(*pickle.loads(self.storage[start:end]))  # our own bytes, from a file with no name
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
