@@ -29,7 +29,7 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_low: float, cl
 def sequence_log_ratio(log_ratio: Tensor, lengths: Tensor) -> Tensor:
     """Give every token its sequence's mean log-ratio: GSPO (Zheng et al. 2025). [N], [B] → [N]."""
     sequence = torch.repeat_interleave(lengths, output_size=len(log_ratio))
-    totals = log_ratio.new_zeros(len(lengths)).index_add(0, sequence, log_ratio)
+    totals = torch.segment_reduce(log_ratio, "sum", lengths=lengths)  # `index_add` sums in any order on a GPU.
     return (totals / lengths)[sequence]
 
 

@@ -139,7 +139,9 @@ class Network:
                 return self._padded(self.trunk, "last_hidden_state", continuations)
             layout = pack([each.inputs for each in continuations], self.device, in_blocks=self.attends_in_blocks)
             places = [path[len(each.prompt) - 1 :] for each, path in zip(continuations, layout.paths, strict=True)]
-            return self.run(layout.tokens, layout.positions, layout).index_select(0, torch.cat(places))
+            hidden, chosen = self.run(layout.tokens, layout.positions, layout), torch.cat(places)
+            # A group's first tokens share a place. On its device, each of these sums their gradients in a fixed order.
+            return hidden.index_select(0, chosen) if hidden.is_cpu else hidden[chosen]
 
     def logprobs(
         self, continuations: Sequence[Continuation], temperature: float = 1.0, states: Tensor | None = None
