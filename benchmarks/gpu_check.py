@@ -5,13 +5,16 @@ make gpu-check ARGS=--small     the same logic, small enough for a CPU
 """
 
 import copy
+import io
 import json
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,33 +23,31 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import rlhf
+from benchmarks.stand_in import stand_in_model, stand_in_prompts
 from benchmarks.tiny import FAST_FAMILIES, STOP, tiny_model, tiny_tokenizer
 from recipes.grpo_gsm8k import GPU as RECIPE
 from rlhf.algorithms.grpo import GRPO
 from rlhf.distributed.processes import Distributed
 from rlhf.model.attention import flex
+from rlhf.model.kernels import gpu
 from rlhf.model.preparing import prepare
 from rlhf.rollout.engine.sampler import generate
 from rlhf.rollout.engine.store import bytes_per_token
 from rlhf.rollout.sampling import Request
 from rlhf.types import Continuation
 
-QWEN_05B: dict[str, Any] = {
-    "vocab_size": 151936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "layer_types": ["full_attention"] * 24,
-    "use_sliding_window": False,
-    "max_position_embeddings": 32768,
-    "tie_word_embeddings": True,
-    "initializer_range": 0.02,
-}
 # The largest mean error in a log-prob, and the largest relative error in the gradient.
 TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (0.05, 0.15), torch.float16: (0.01, 0.03)}
 # Compiling FlexAttention takes most of the time, so only one family does: the one with a window and a soft cap.
 COMPILED_FAMILY = "gemma2"
+TRAINERS: dict[str, tuple[Callable[..., Any], Any, dict[str, Any]]] = {
+    "grpo": (rlhf.grpo, rlhf.GRPOConfig, {"max_new_tokens": 24}),
+    "gspo": (rlhf.grpo, rlhf.GRPOConfig, {"max_new_tokens": 24, "variant": "gspo", "passes": 2, "lora_rank": 0}),
+    "ppo": (rlhf.ppo, rlhf.PPOConfig, {"max_new_tokens": 24}),
+    "reward": (rlhf.reward, rlhf.RewardConfig, {}),
+    "sft": (rlhf.sft, rlhf.SFTConfig, {"lora_rank": 0, "batch_size": 64}),
+    "dpo": (rlhf.dpo, rlhf.DPOConfig, {}),
+}
 
 
 @dataclass(frozen=True)
@@ -105,23 +106,65 @@ def check_learning() -> dict[str, Any]:
     return {"passed": before < 0.3 and after > 0.7, "before": before, "after": after}
 
 
+def check_resuming(name: str) -> dict[str, Any]:
+    """A run that is stopped and resumed must export the very weights of one that is not."""
+    train, kind, settings = TRAINERS[name]
+    rows = [
+        {"prompt": f"Say {n}" + "!" * (n % 90), "chosen": str(n**9), "rejected": "no" * (1 + n % 7)} for n in range(160)
+    ]
+    rewards = {"reward": _varying} if "max_new_tokens" in settings else {}
+
+    def exported(out: Path, *callbacks: Callable[[dict[str, Any]], None], resume: bool = False) -> bytes:
+        config = kind(out=str(out), steps=4, lr=1e-3, eval_limit=8, resume=resume, **settings)
+        model = tiny_model(hidden_size=64, initializer_range=0.07)
+        train(config, model=model, tokenizer=tiny_tokenizer(), data=rows, callbacks=callbacks, **rewards)
+        return b"".join(file.read_bytes() for file in sorted(out.glob("model/*.safetensors")))
+
+    def stop(metrics: dict[str, Any]) -> None:
+        if metrics["step"] == 2:
+            raise rlhf.StopTraining
+
+    with tempfile.TemporaryDirectory() as folder:
+        whole, halfway = exported(Path(folder, "whole")), exported(Path(folder, "parts"), stop)
+        return {"passed": exported(Path(folder, "parts"), resume=True) == whole != halfway}
+
+
+def check_commands() -> dict[str, Any]:
+    """`eval` and `chat` must give the greedy reply of stock transformers."""
+    stock, tokenizer, prompt = tiny_model(), tiny_tokenizer(), [{"role": "user", "content": "Hello"}]
+    tokens = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    reply = stock.generate(**tokens, max_new_tokens=12, do_sample=False)[0, tokens["input_ids"].shape[1] :].tolist()
+    settings: dict[str, Any] = {"dtype": "float32", "temperature": 0, "max_new_tokens": 12}
+
+    def is_stock(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [float(each == reply) for each in completion_ids]
+
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as printed:
+        stock.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        rlhf.chat(rlhf.ChatConfig(model=folder, **settings), ["Hello"])
+        said = printed.getvalue()
+        metrics = rlhf.evaluate(rlhf.EvalConfig(model=folder, **settings), data=[{"prompt": prompt}], reward=is_stock)
+    return {"passed": metrics["reward"] == 1 and tokenizer.decode(reply, skip_special_tokens=True).strip() in said}
+
+
 def measure_speed(small: bool) -> dict[str, Any]:
-    """Time a step of the recipe on a random model of its shape, beside `generate` and the device's own limits."""
+    """Time a step of the recipe on a random model of its shape, beside the device's own limits."""
     names = ("lora_rank", "lr", "prompts_per_step", "group_size", "max_new_tokens", "kl_coef")
     shrunk: dict[str, Any] = {"prompts_per_step": 2, "max_new_tokens": 8} if small else {}
     config = rlhf.GRPOConfig(**{name: RECIPE[name] for name in names} | shrunk, eval_limit=0)
     distributed = Distributed(config)
     device, dtype = distributed.device, distributed.dtype
-    stock = tiny_model("qwen2", **({} if small else QWEN_05B)).to(torch.bfloat16)
-    # With this many stop tokens, a random model's replies end after half the limit on average.
-    stock.generation_config.eos_token_id = list(range(2 * stock.config.vocab_size // config.max_new_tokens))
-    data = [{"prompt": f"{number} " + "word " * 19} for number in range(2 * config.prompts_per_step)]
+    stock = stand_in_model(config.max_new_tokens // 2, **({"shape": {}} if small else {}))
+    data = stand_in_prompts(2 * config.prompts_per_step)
     trainer = GRPO(
         config, distributed, {"model": stock, "tokenizer": tiny_tokenizer(), "data": data, "reward": _varying}
     )
     network = trainer.network
 
     first_kl = trainer.train_step().metrics["kl"]  # This step is the warm-up, which compiles and records.
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     groups, rollout_seconds = _timed(device, trainer.rollout)
     trainer.sample_groups = lambda: groups  # type: ignore[method-assign]
     metrics, update_seconds = _timed(device, lambda: trainer.train_step().metrics)
@@ -129,28 +172,31 @@ def measure_speed(small: bool) -> dict[str, Any]:
     trainer.collector.sampler.stop_keeping()
 
     lengths = [[len(sample.tokens) for sample in group] for group in groups]
-    prompt = groups[0][0].turns[0].prompt
+    prompts = [group[0].turns[0].prompt for group in groups]
     tokens, longest, weights = sum(map(sum, lengths)), max(map(max, lengths)), stock.num_parameters()
     # Every decode step reads the weights, each running group's prompt, and each running row's own keys and values.
-    tokens_read = sum(max(group) * len(prompt) + sum(length**2 / 2 for length in group) for group in lengths)
+    tokens_read = sum(
+        max(group) * len(prompt) + sum(length**2 / 2 for length in group)
+        for prompt, group in zip(prompts, lengths, strict=True)
+    )
     token_bytes = bytes_per_token(network.attention_shapes, dtype, device)
     bytes_read = longest * weights * dtype.itemsize + tokens_read * token_bytes
     # The reference's pass, the policy's, and a backward pass that needs no gradient for the frozen weights.
-    update_flops = 6 * weights * (tokens + len(groups) * len(prompt))
+    update_flops = 6 * weights * (tokens + sum(map(len, prompts)))
     flops_per_second, bytes_per_second = _device_limits(device, dtype, 64 if small else 8192)
-    generate_seconds = _time_generate(stock.to(device, dtype), [prompt] * sum(map(len, groups)), longest)
     passed = network.packed and network.attends_in_blocks == flex.is_available(device)
     passed &= bool(network.can_replay) == (device.type == "cuda") and first_kl < 1e-6
+    passed &= gpu.runs_on(device) == flex.is_available(device) and metrics["sampler_gap"] < 0.2
     return {
         "passed": passed,
         "cuda_graphs": network.can_replay,
+        "triton_kernels": gpu.runs_on(device),
         "flex_attention": network.attends_in_blocks,
         "first_kl": first_kl,
         "sampler_gap": metrics["sampler_gap"],
         "step_seconds": rollout_seconds + update_seconds,
         "rollout_against_bandwidth_floor": rollout_seconds / (bytes_read / bytes_per_second),
         "rollout_tokens_per_second": tokens / rollout_seconds,
-        "rollout_against_generate": generate_seconds / rollout_seconds,
         "update_tokens_per_second": tokens / update_seconds,
         "update_share_of_matrix_throughput": update_flops / update_seconds / flops_per_second,
         "peak_gb": peak,
@@ -170,13 +216,6 @@ def _device_limits(device: torch.device, dtype: torch.dtype, side: int) -> tuple
     return 2 * side**3 / matmul, 2 * matrix.nbytes / copying
 
 
-def _time_generate(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> float:
-    model.set_attn_implementation("sdpa")
-    batch = torch.tensor(prompts, device=model.device)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": new_tokens, "eos_token_id": None}
-    return _timed(model.device, lambda: model.generate(batch, attention_mask=torch.ones_like(batch), **options))[1]
-
-
 def _timed(device: torch.device, work: Callable[[], Any]) -> tuple[Any, float]:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
@@ -186,6 +225,13 @@ def _timed(device: torch.device, work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - started
 
 
+def _dtypes(family: str, distributed: Distributed) -> list[torch.dtype]:
+    """fp32 and the precision that runs get here. The compiled family also tries fp16, and a CPU tries them all."""
+    if distributed.device.type != "cuda":
+        return list(TOLERANCES)
+    return list(dict.fromkeys([torch.float32, distributed.dtype, *([torch.float16] * (family == COMPILED_FAMILY))]))
+
+
 def run(options: Options) -> int:
     """Print a line of JSON for each check, and return the exit status."""
     if not torch.cuda.is_available() and not options.small:
@@ -193,14 +239,14 @@ def run(options: Options) -> int:
         return 2
     distributed = Distributed(rlhf.ScoreConfig())
     device = distributed.device
-    # The precision that runs get here, which is fp16 on a T4. A CPU tries them all.
-    dtypes = dict.fromkeys([torch.float32, distributed.dtype]) if device.type == "cuda" else TOLERANCES
     checks: dict[str, Callable[[], dict[str, Any]]] = {
         f"parity {family} {dtype}": partial(check_parity, family, device, dtype)
         for family in (("llama", "gemma2") if options.small else FAST_FAMILIES)
-        for dtype in dtypes
+        for dtype in _dtypes(family, distributed)
     }
     checks["learning"] = check_learning
+    checks["commands"] = check_commands
+    checks |= {f"resuming {name}": partial(check_resuming, name) for name in (["grpo"] if options.small else TRAINERS)}
     checks["speed"] = partial(measure_speed, options.small)
     failed = False
     for name, check in checks.items():

@@ -59,7 +59,10 @@ class Workload:
 def ours(workload: Workload, options: Options) -> float:
     with tempfile.TemporaryDirectory() as out:
         built = workload.built()
-        own: dict[str, Any] = {"model": "" if built else workload.model or options.model, "lora_rank": workload.lora_rank}
+        own: dict[str, Any] = {
+            "model": "" if built else workload.model or options.model,
+            "lora_rank": workload.lora_rank,
+        }
         config = rlhf.GRPOConfig(
             **our_settings(options, out) | own,
             prompts_per_step=workload.prompts,

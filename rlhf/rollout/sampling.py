@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlhf.model.kernels import gpu
 from rlhf.types import Completion, Tokens
 
 _BLOCK = 128
@@ -81,6 +82,9 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
 
     Temperature 0 takes the likeliest token, and reports its log-prob at temperature 1.
     """
+    if temperature and gpu.runs_on(logits.device):
+        return gpu.draw(logits.contiguous(), uniforms, temperature)
+    logits = logits.float()
     probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
     if temperature == 0:
         tokens = _likeliest(_in_blocks(probabilities)).expand_as(uniforms)

@@ -163,7 +163,7 @@ def test_the_recipe_announces_its_preset_first():
 
 def test_the_gpu_check_passes_small(capsys):
     assert gpu_check.run(gpu_check.Options(small=True)) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 8
+    assert len(capsys.readouterr().out.splitlines()) == 10
 
 
 def test_the_gpu_check_fails_when_the_mask_is_wrong(monkeypatch):

@@ -1,6 +1,6 @@
-"""RMSNorm and the rotary embedding in fewer passes over memory.
+"""RMSNorm, the rotary embedding and a GPU's SwiGLU gate in fewer passes over memory.
 
-A layer is replaced only if it is seen to compute the same function. Both work in fp32, whatever the matmuls do.
+A layer is replaced only if it is seen to compute the same function. All work in fp32, whatever the matmuls do.
 """
 
 import inspect
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rlhf.model.kernels import gpu
 from rlhf.model.kernels.precision import compute_dtype
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -26,6 +27,8 @@ def fuse_layers(model: nn.Module, feed_matmuls: Collection[nn.Module]) -> list[n
             forwards[layer] = partial(forward, layer)
         elif formula := _norm_formula(layer):
             forwards[layer] = partial(_norm, layer, *formula, layer in feed_matmuls)
+        elif _is_swiglu_on_a_gpu(layer):
+            forwards[layer] = partial(_swiglu, layer)
     for layer, forward in forwards.items():
         layer.forward = forward
     return list(forwards)
@@ -48,11 +51,14 @@ def _norm_formula(layer: nn.Module) -> tuple[float, int] | None:
 
 def _norm(layer: Any, eps: float, offset: int, casts: bool, inputs: Tensor) -> Tensor:
     weight = layer.weight + offset if offset else layer.weight
+    dtype = compute_dtype(inputs) if casts else torch.float32
+    if gpu.runs_on(inputs.device):
+        return gpu.rms_norm(inputs, weight, eps, dtype)
     if inputs.is_cpu and torch.is_grad_enabled():
         output = _RMSNorm.apply(inputs.float(), weight, eps)
     else:
         output = functional.rms_norm(inputs.float(), weight.shape, weight, eps)
-    return output.to(compute_dtype(inputs)) if casts else output
+    return output.to(dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -74,6 +80,23 @@ class _RMSNorm(torch.autograd.Function):
         )
         # LayerNorm's gradient takes off the mean of grad × weight, for the centring that RMSNorm does not do.
         return grad_inputs.add_((grad @ weight)[..., None] * scale / len(weight)), grad_weight, None
+
+
+def _is_swiglu_on_a_gpu(layer: Any) -> bool:
+    if {name for name, _ in layer.named_children()} != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        return False
+    device = layer.gate_proj.weight.device
+    if not gpu.runs_on(device) or len(inspect.signature(layer.forward).parameters) != 1:
+        return False
+    inputs = 30 * _wavy(1, 2, layer.gate_proj.in_features).to(device)  # Large enough to meet any clamp.
+    return all(
+        torch.dist(_swiglu(layer, each), expected := layer(each)) < 1e-5 * expected.norm()
+        for each in (inputs, inputs / 30)
+    )
+
+
+def _swiglu(layer: Any, inputs: Tensor) -> Tensor:
+    return layer.down_proj(gpu.swiglu(layer.gate_proj(inputs), layer.up_proj(inputs)))
 
 
 @cache
@@ -100,6 +123,8 @@ def _rotary(stock: Callable[..., Any], *operands: Tensor, **options: Any) -> Any
     if options or len(operands) != 4 or operands[0].shape[-1] != operands[2].shape[-1]:
         return stock(*operands, **options)
     query, key, cos, sin = operands
+    if gpu.runs_on(query.device) and len(query) == 1 and cos.shape == (1, *key.shape[2:]) == (1, *query.shape[2:]):
+        return gpu.rotate(query, key, cos, sin, compute_dtype(query))
     both, cos, sin = torch.cat([query, key], 1).float(), cos.unsqueeze(1), sin.unsqueeze(1)
     rotated = _Rotation.apply(both, cos, sin) if both.requires_grad else _rotate(both, cos, sin)
     return rotated.split_with_sizes([query.shape[1], key.shape[1]], 1)

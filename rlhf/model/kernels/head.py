@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from classic.runtime.kernels.matmul import linear
 from classic.runtime.kernels.private import is_plain_backward
+from rlhf.model.kernels import gpu
 from rlhf.model.kernels.precision import compute_dtype, rounded_copy
 
 
@@ -31,8 +32,9 @@ class Head:
         return cls(model.get_output_embeddings(), cohere / granite, gemma)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Without gradients. [N, H] → [N, V] in fp32."""
-        return self.adjust_(self.projection(hidden).float())
+        """Without gradients. [N, H] → [N, V]. They are left in half precision if nothing is done to them."""
+        projected = self.projection(hidden)
+        return projected if self.scale == 1 and self.softcap is None else self.adjust_(projected.float())
 
     def adjust_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
         if self.scale != 1:
@@ -85,35 +87,27 @@ class _ChunkedLogprobs(torch.autograd.Function):
         chosen = torch.zeros_like(targets, dtype=torch.float32)
         normaliser = torch.full_like(chosen, -torch.inf)
         ctx.kept, room = [], kept_bytes(hidden) if any(ctx.needs_input_grad) else 0
-        for _, projected, logits, column, inside in _chunks(hidden, matrix, bias, targets, []):
+        softmax = _Softmax(head, temperature)
+        for words, projected in _chunks(hidden, matrix, bias, []):
             if (room := room - projected.nbytes) >= 0:
                 ctx.kept.append(projected)
-            head.adjust_(logits, temperature)
-            chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
-            peak = logits.amax(1)
-            normaliser = torch.logaddexp(normaliser, logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
+            column, inside = _within(projected, targets - words.start)
+            chosen = torch.where(inside, projected.gather(1, column)[:, 0], chosen)
+            normaliser = torch.logaddexp(normaliser, softmax.logsumexp(projected))
         ctx.save_for_backward(hidden, weight, bias, matrix, targets, normaliser)
         ctx.head, ctx.temperature = head, temperature
-        return chosen - normaliser
+        return head.adjust_(chosen, temperature) - normaliser
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, matrix, targets, normaliser = ctx.saved_tensors
-        head, temperature = ctx.head, ctx.temperature
+        softmax = _Softmax(ctx.head, ctx.temperature)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         in_place = ctx.needs_input_grad[1] and _is_accumulating(weight)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and not in_place else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        factor = grad[:, None] * (-head.scale / temperature)
-        for words, projected, logits, column, inside in _chunks(hidden, matrix, bias, targets, ctx.kept):
-            head.adjust_(logits, temperature)
-            derivative = (
-                factor if head.softcap is None else factor * (1 - (logits * temperature / head.softcap).square())
-            )
-            # ∂ log p / ∂ logits = one-hot − softmax
-            probabilities = logits.sub_(normaliser[:, None]).exp_()
-            grad_logits = probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(derivative)
-            grad_logits = projected.copy_(grad_logits)
+        for words, projected in _chunks(hidden, matrix, bias, ctx.kept):
+            grad_logits = softmax.gradient_(projected, targets - words.start, normaliser, grad)
             grad_hidden += linear(grad_logits, matrix[words].T)
             if in_place:  # which spares a tensor as large as the weight
                 weight.grad[words].add_(linear(grad_logits.T, hidden.T))
@@ -122,6 +116,47 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias[words] = grad_logits.sum(0)
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None
+
+
+@dataclass
+class _Softmax:
+    """The arithmetic on one chunk's projection [N, width], in fp32."""
+
+    head: Head
+    temperature: float
+    _scratch: Tensor | None = None
+
+    def logsumexp(self, projected: Tensor) -> Tensor:
+        if gpu.runs_on(projected.device):
+            return gpu.logsumexp(projected, self.head.scale, self.head.softcap, self.temperature)
+        logits = self._logits(projected)
+        peak = logits.amax(1)
+        return logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak
+
+    def gradient_(self, projected: Tensor, columns: Tensor, normaliser: Tensor, grad: Tensor) -> Tensor:
+        """Overwrite the projection with its gradient. ∂ log p / ∂ logits = one-hot − softmax."""
+        scale, cap, temperature = self.head.scale, self.head.softcap, self.temperature
+        if gpu.runs_on(projected.device):
+            return gpu.logprob_gradient_(projected, columns, normaliser, grad, scale, cap, temperature)
+        logits, (column, inside) = self._logits(projected), _within(projected, columns)
+        derivative = grad[:, None] * (-scale / temperature)
+        if cap is not None:
+            derivative = derivative * (1 - (logits * temperature / cap).square())
+        probabilities = logits.sub_(normaliser[:, None]).exp_()
+        return projected.copy_(probabilities.scatter_add_(1, column, -inside[:, None].float()).mul_(derivative))
+
+    def _logits(self, projected: Tensor) -> Tensor:
+        # All chunks share a buffer. glibc would put each new one on fresh pages, which cost more than the arithmetic.
+        if self._scratch is None:
+            self._scratch = projected.new_empty(projected.numel(), dtype=torch.float32)
+        logits = self._scratch[: projected.numel()].view_as(projected).copy_(projected)
+        return self.head.adjust_(logits, self.temperature)
+
+
+def _within(projected: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest column that the chunk has [N, 1], and whether that is the one asked for [N]."""
+    nearest = columns.clamp(0, projected.shape[1] - 1)
+    return nearest[:, None], nearest == columns
 
 
 def _is_accumulating(weight: Tensor) -> bool:
@@ -138,19 +173,11 @@ def chunk_width(hidden: Tensor) -> int:
     return max(256, (2**20 if hidden.is_cpu else 2**27) // len(hidden) // 256 * 256)
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kept: list[Tensor]
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-    """Each slice of the vocabulary, its projection, that in fp32, each target's column, and whether it lies there."""
-    width = min(chunk_width(hidden), len(weight))
-    # One buffer serves them all. glibc would put each new one on fresh pages, which cost more than the arithmetic.
-    scratch = hidden.new_empty(len(hidden) * width, dtype=torch.float32)
-    for start in range(0, len(weight), width):
-        words = slice(start, start + width)
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, kept: list[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each slice of the vocabulary, with its projection."""
+    width = chunk_width(hidden)
+    for words in (slice(start, start + width) for start in range(0, len(weight), width)):
         if kept:
-            projected = kept.pop(0)
+            yield words, kept.pop(0)
         else:
-            projected = linear(hidden, weight[words], None if bias is None else bias[words].to(weight.dtype))
-        column = (targets - start).clamp(0, projected.shape[1] - 1)
-        logits = scratch[: projected.numel()].view_as(projected).copy_(projected)
-        yield words, projected, logits, column[:, None], column == targets - start
+            yield words, linear(hidden, weight[words], None if bias is None else bias[words].to(weight.dtype))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlhf.model.attention.interface import Layer, additive_mask, scores_of, soft_cap
+from rlhf.model.kernels import gpu
 from rlhf.rollout.engine.store import Bucket, KVStore
 
 
@@ -31,6 +32,10 @@ class Decode:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stored, bucket, kv_heads = self.store.layers[layer.index], self.bucket, len(key)
+        if gpu.runs_on(query.device):
+            tensors = stored.prompt_keys, stored.prompt_values, stored.keys, stored.values
+            rows = self.slots, self.prompt_lengths, self.generated_lengths
+            return gpu.attend_to_store(layer, query, key, value, tensors, rows)
         index = self._indices.get((len(query), kv_heads)) or self._index(len(query), kv_heads)
         stored.keys.flatten(0, 2).index_put_((index.new_places,), key)
         stored.values.flatten(0, 2).index_put_((index.new_places,), value)

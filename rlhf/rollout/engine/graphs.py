@@ -7,6 +7,7 @@ import torch
 
 from classic.runtime.errors import first_line
 from classic.runtime.logging.terminal import say
+from rlhf.model.kernels import gpu
 from rlhf.model.memory import is_out_of_memory
 from rlhf.rollout.engine.step import Stepper
 from rlhf.rollout.engine.store import Bucket
@@ -27,14 +28,7 @@ class Replayer:
         self.replays: dict[Bucket, Action] = {}
 
     def step(self, bucket: Bucket) -> None:
-        store, network = self.stepper.store, self.stepper.network
-        rows, generated_lengths = (
-            _rounded_up(bucket.rows, _FEWEST_ROWS, store.rows),
-            _rounded_up(bucket.generated_lengths, _FEWEST_TOKENS, store.new_tokens),
-        )
-        bucket = Bucket(
-            rows, _rounded_up(bucket.slots, _FEWEST_SLOTS, store.slots), store.prompt_length, generated_lengths
-        )
+        network, bucket = self.stepper.network, self._padded(bucket)
         if network.can_replay is None:
             obstacle = self._obstacle(bucket)
             network.can_replay = not obstacle
@@ -45,6 +39,18 @@ class Replayer:
         if bucket not in self.replays:
             self._record(bucket)
         return self.replays[bucket]()
+
+    def _padded(self, bucket: Bucket) -> Bucket:
+        """One of a few sizes, so that there are few graphs."""
+        store = self.stepper.store
+        rows = _rounded_up(bucket.rows, _FEWEST_ROWS, store.rows)
+        if gpu.runs_on(self.stepper.network.device):  # Its attention costs the same whatever the other sizes are.
+            return Bucket(
+                min(rows, bucket.rows + -bucket.rows % 64), store.slots, store.prompt_length, store.new_tokens
+            )
+        slots = _rounded_up(bucket.slots, _FEWEST_SLOTS, store.slots)
+        generated_lengths = _rounded_up(bucket.generated_lengths, _FEWEST_TOKENS, store.new_tokens)
+        return Bucket(rows, slots, store.prompt_length, generated_lengths)
 
     def _record(self, bucket: Bucket) -> None:
         self.replays[bucket] = self.record(partial(self.stepper.step, bucket), self._rewinder())

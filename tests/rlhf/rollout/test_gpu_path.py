@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import rlhf
-from benchmarks.gpu_check import QWEN_05B, stock_logprobs
+from benchmarks.gpu_check import stock_logprobs
+from benchmarks.stand_in import QWEN_05B
 from benchmarks.tiny import FAST_FAMILIES, tiny_model
 from recipes.grpo_gsm8k import GPU as RECIPE
 from rlhf.model import hardware
