@@ -80,7 +80,8 @@ def test_an_update_below_bf16s_resolution_reaches_the_sampler_the_trainer_and_th
     """Rounded to the nearest, none of these weights would move, and each shift in log-probs would be 0."""
     model = tiny_model(hidden_size=256, intermediate_size=512, initializer_range=0.05)
     for weight in model.parameters():
-        weight.data = weight.data.sign().mul(1.5 / 32) if weight.ndim > 1 else weight.data
+        # With norms of 1, the first block's outputs would be exact in bf16, and so would round back to what they were.
+        weight.data = weight.data.sign().mul(1.5 / 32) if weight.ndim > 1 else torch.linspace(0.7, 1.3, len(weight))
     trainer = grpo_trainer(objects(model), dtype="bfloat16", lora_rank=lora_rank, lora_alpha=4, max_grad_norm=1e9)
     for weight in trainer.optimizer.weights.values():
         weight.requires_grad_(weight.ndim > 1)  # Norms stay in fp32, so their updates would always show.
