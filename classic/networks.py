@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from classic.runtime.kernels.matmul import addmm_relu, matmul_functions
 from classic.runtime.kernels.private import flatten
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 tanh_slope = torch.ops.aten.tanh_backward.default  # g, y → g (1 − y²)
 _RELU_SLOPE = torch.ops.aten.threshold_backward.default
 
@@ -138,7 +137,7 @@ def _tanh_(values: Tensor) -> Tensor:
     return values
 
 
-def frozen_copy(network: ModuleT) -> ModuleT:
+def frozen_copy[ModuleT: nn.Module](network: ModuleT) -> ModuleT:
     return copy.deepcopy(network).requires_grad_(False)
 
 

@@ -8,16 +8,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr
 from io import StringIO
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
 from classic.runtime.errors import RunStopped
 
-T = TypeVar("T")
 
-
-def in_parallel(jobs: Sequence[Callable[[], T]]) -> Iterator[T]:
+def in_parallel[T](jobs: Sequence[Callable[[], T]]) -> Iterator[T]:
     """Each job's result, in order. The jobs may be closures, and what they say is not shown."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     futures: list[Future[T]] = []

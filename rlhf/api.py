@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib import resources
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -214,8 +214,7 @@ def score(
         tokens = tokenizer.encode(text_of(reply), add_special_tokens=False) if tokenizer else NoTokens()
         return Trajectory(example, [Completion([], tokens, finished=True)], reply)
 
-    examples = iter(table)
-    while batch := list(islice(examples, 256)):
+    for batch in batched(table, 256):
         scored = iter(rewards.score([as_trajectory(each, reply) for each in batch for reply in each.replies]))
         for example in batch:
             names = ("chosen", "rejected") if len(example.replies) == 2 else ("reward",)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -14,12 +14,11 @@ from classic.networks import MLP
 from classic.policy import Policy, Rule
 from classic.runtime.overrides import Overrides
 
-ConfigT = TypeVar("ConfigT", bound=Config)
 Metrics = dict[str, Any]
 """Numbers or tensors. A tensor is averaged and read only when it is logged."""
 
 
-class Algorithm(ABC, Generic[ConfigT]):
+class Algorithm[ConfigT: Config](ABC):
     serves: ClassVar[Literal["any", "discrete", "continuous"]] = "any"
     improves_policy: ClassVar[bool] = True
     overridable: ClassVar[tuple[str, ...]] = ()
@@ -53,7 +52,7 @@ class Algorithm(ABC, Generic[ConfigT]):
     def update(self, batch: Batch) -> Metrics:
         """Learn from a rollout, or from a batch out of replay."""
 
-    def after_steps(self, previous: int, step: int) -> None:
+    def after_steps(self, previous: int, step: int) -> None:  # noqa: B027
         """For the off-policy loop: the count of transitions has gone from `previous` to `step`."""
 
     def set_policy(self, body: MLP, rule: Rule | None = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -25,12 +25,11 @@ from classic.runtime.logging.terminal import discard, print_results, say
 from classic.runtime.report import write_report
 from classic.runtime.run.trust import check_trusted
 
-SettingsT = TypeVar("SettingsT", bound=Settings)
 Command = Callable[[list[str]], None]
 _MAY_NAME_CODE = ("env", "reward", "judge")
 
 
-def parse_flags(
+def parse_flags[SettingsT: Settings](
     settings: type[SettingsT], args: Sequence[str] | None = None, *, prog: str | None = None, **defaults: Any
 ) -> SettingsT:
     """Settings from the command line. Flags win over `--config FILE`, which wins over `defaults`."""

@@ -12,7 +12,7 @@ from classic.runtime.logging.terminal import say
 from classic.runtime.run.resuming import earlier_record
 from rlhf.config import ModelConfig
 
-_REINSTALL = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+_DRIVER = "torch needs NVIDIA driver 580 or later. If `nvidia-smi` shows an older one, update it."
 _LAUNCHED_IN = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -28,7 +28,7 @@ def choose_device(config: ModelConfig) -> str:
             return "cpu"
         wanted = "cuda"
     if not torch.get_device_module(wanted).is_available():
-        advice = f" If the NVIDIA driver is older than 580, run: {_REINSTALL}" if wanted == "cuda" else ""
+        advice = f" {_DRIVER}" if wanted == "cuda" else ""
         raise UserError(f"--device is {wanted}, but torch {torch.__version__} finds no such device.{advice}")
     if wanted == "cuda" and not torch.version.hip:
         _check_gpu_is_supported()
@@ -40,7 +40,7 @@ def _explain_unused_gpu() -> None:
     if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         say(
             f"This machine has an NVIDIA driver, but torch {torch.__version__} finds no GPU, so this runs on the CPU. "
-            f"PyPI's torch needs driver 580 or later. For an older one, run: {_REINSTALL}"
+            f"{_DRIVER}"
         )
     elif torch.backends.mps.is_available():
         say("This runs on the CPU. `--device mps` tries Apple's GPU, which is untested.")
@@ -52,7 +52,7 @@ def _check_gpu_is_supported() -> None:
     if 10 * major + minor < min(built_for, default=0):
         raise UserError(
             f"torch {torch.__version__} has no kernels for this GPU, of compute capability {major}.{minor}. "
-            f"Add --device cpu, or run: {_REINSTALL}"
+            "It needs a T4, an RTX 20 or a later GPU. Add --device cpu."
         )
 
 

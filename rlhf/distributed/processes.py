@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import TypeVar
 
 import psutil
 import torch
@@ -22,8 +21,6 @@ from classic.runtime.system.allocator import keep_freed_memory
 from classic.runtime.system.ranks import Ranks
 from rlhf.config import ModelConfig
 from rlhf.distributed.devices import choose_device, choose_dtype
-
-T = TypeVar("T")
 
 # A process with short replies waits for one with long ones, or with a slow reward function.
 _LONGEST_WAIT = timedelta(hours=1)
@@ -76,10 +73,10 @@ class Distributed(Ranks):
         atexit.register(release_process_groups, mesh)
         return mesh
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return gather_object([value])
 
-    def interleave(self, values: list[T]) -> list[T]:
+    def interleave[T](self, values: list[T]) -> list[T]:
         """Undo `items[rank::size]`: every process's results, in the order of the items."""
         shares = self.gather(values)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]

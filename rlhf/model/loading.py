@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import transformers
@@ -28,7 +28,7 @@ from classic.runtime.config import read_record, settings_as_used
 from classic.runtime.errors import UserError, first_line
 from rlhf.model import adapters, score_head
 
-ModelSource: TypeAlias = str | PreTrainedModel | PeftModel
+type ModelSource = str | PreTrainedModel | PeftModel
 RECORD = "training_record.json"
 
 transformers.logging.disable_progress_bar()

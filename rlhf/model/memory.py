@@ -2,14 +2,12 @@
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from classic.runtime.errors import RunStopped
 from classic.runtime.logging.terminal import say
 
-T = TypeVar("T")
 # On a CPU and on Apple's GPUs, torch raises a plain RuntimeError.
 _SIGNS = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
 
@@ -19,7 +17,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def within_memory(attempt: Callable[[], T], economise: Callable[[], str | None], advice: str) -> T:
+def within_memory[T](attempt: Callable[[], T], economise: Callable[[], str | None], advice: str) -> T:
     """Attempt until it fits. `economise` makes the next attempt smaller and says how, or None if it cannot."""
     while True:
         try:

@@ -91,7 +91,7 @@ class OnlineTrainer(ModelTrainer):
         """Yield each minibatch once per pass, in a new order each time."""
         random = np.random.default_rng([self.config.seed, self.step, 2])
         for _ in range(self.config.passes):
-            yield from (minibatches[index] for index in random.permutation(len(minibatches)))
+            yield from (minibatches[index] for index in random.permutation(len(minibatches)).tolist())
 
     def reference_logprobs(self, batch: Batch, temperature: float) -> Tensor:
         """The log-prob of each token under the model from before training. → [N]."""

@@ -57,9 +57,9 @@ def test_bf16_on_a_t4_is_refused(gpu):
 
 
 @pytest.mark.parametrize("capability", [(7, 0), (6, 1)])
-def test_a_gpu_that_torch_was_not_built_for_gets_the_install_command(capability, gpu):
+def test_a_gpu_that_torch_was_not_built_for_is_refused(capability, gpu):
     gpu(capability)
-    with pytest.raises(rlhf.UserError, match=r"pip install .*cu126"):
+    with pytest.raises(rlhf.UserError, match=r"no kernels for this GPU.*device=.cpu."):
         rlhf.device_of(rlhf.GRPOConfig())
 
 
@@ -69,7 +69,7 @@ def test_a_driver_that_torch_cannot_use_is_reported(monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     devices._explain_unused_gpu.cache_clear()
     assert rlhf.device_of(rlhf.GRPOConfig()) == "cpu"
-    assert "cu126" in capsys.readouterr().err
+    assert "driver 580" in capsys.readouterr().err
     with pytest.raises(rlhf.UserError, match="finds no such device"):
         rlhf.device_of(rlhf.GRPOConfig(device="cuda"))
 

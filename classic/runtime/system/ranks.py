@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from classic.runtime.errors import RunStopped, UserError
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -20,7 +18,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, in rank order. All of them must call it."""
         return [value]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -20,8 +20,6 @@ from rlhf.config import ModelConfig
 from rlhf.data.example import REASONING_FIELDS, Example, Message, assistant, reasoning_of, text_of
 from rlhf.model.loading import Pretrained
 from rlhf.types import Continuation, Tokens, shared_length
-
-ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 
 _STAND_IN = "TANDEM-REPLY"
 _GREETING = Example("A one-turn chat", [{"role": "user", "content": "TANDEM-PROMPT"}], conversational=True)
@@ -286,7 +284,7 @@ def _template_in(source: str) -> str | dict[str, str]:
     return template
 
 
-def with_format_of(pretrained: Pretrained, config: ConfigT, *others: str) -> ConfigT:
+def with_format_of[ConfigT: ModelConfig](pretrained: Pretrained, config: ConfigT, *others: str) -> ConfigT:
     """Fill in the settings that were not given, and that shape a prompt, with those that the model was trained with."""
     for name in ("raw_text", "template_kwargs", *others) if config.inherit_format else ():
         unset = getattr(type(config), name)
