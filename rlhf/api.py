@@ -6,7 +6,7 @@ changed: the trained model is in the folder `run.model`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from itertools import batched
@@ -41,7 +41,10 @@ if TYPE_CHECKING:
     from rlhf.evaluation.command import EvalInputs
     from rlhf.model.loading import ModelSource
     from rlhf.rewards.mix import RewardSources
+    from rlhf.rollout.episodes.tools import Tool
     from rlhf.training.trainer import Inputs, ModelTrainer
+
+_ONLINE_INPUTS = ("reward", "judge", "tools", "env", "environment_factory", "advantages", "policy_loss")
 
 
 def grpo(config: GRPOConfig, **inputs: Unpack[Inputs]) -> Run:
@@ -89,7 +92,7 @@ def train(trainer: type[ModelTrainer], config: TrainConfig, **inputs: Unpack[Inp
     from rlhf.model.memory import is_out_of_memory
 
     command = trainer.command or trainer.__name__.lower()
-    online = ("reward", "judge", "advantages", "policy_loss") if isinstance(config, OnlineConfig) else ()
+    online = _ONLINE_INPUTS if isinstance(config, OnlineConfig) else ()
     given = _given(command, inputs, ("model", "tokenizer", "data", "eval_data", "callbacks", *online))
     config = _as_first_run(config)
     distributed = Distributed(config)
@@ -125,7 +128,9 @@ def _recorded(name: str, given: Any) -> Any:
     """What a run's card and report should call an argument. An object that has no name is left blank."""
     if isinstance(given, str | Path):
         return redact(str(given))
-    if name not in ("reward", "judge"):
+    if name == "env":
+        return name_of(given if callable(given) else type(given))
+    if name not in ("reward", "judge", "tools"):
         return ""
     if isinstance(given, list | tuple):
         return " ".join(_recorded(name, each) for each in given)
@@ -149,12 +154,13 @@ def chat(
     *,
     model: ModelSource | None = None,
     baseline: ModelSource | None = None,
+    tools: Sequence[Tool | str] | None = None,
 ) -> None:
     """Print the model's answer to each line, by default as they are typed."""
     from rlhf.evaluation.conversation import converse, load_speakers, typed_lines
 
-    given = _given("chat", {"model": model, "baseline": baseline}, ("model", "baseline"))
-    speakers = load_speakers(config, given.get("model", config.model), given.get("baseline", config.baseline))
+    given = _given("chat", {"model": model, "baseline": baseline, "tools": tools}, ("model", "baseline", "tools"))
+    speakers = load_speakers(config, given)
     converse(speakers, typed_lines() if lines is None else lines)
 
 

@@ -47,6 +47,26 @@ class Completion(Continuation):
 
 
 @dataclass
+class Episode:
+    """What an episode with tools or an environment leaves behind, beside its turns and messages."""
+
+    seed: tuple[int, ...]
+    """With it, the episode can be played again."""
+    rewards: list[float] = field(default_factory=list)
+    """What the environment paid for each turn."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Each tool's calls and errors, and how often each limit was met."""
+    success: float | None = None
+    """1 or 0, from the environment's last `info` that had `is_success`."""
+    last_observation: str = ""
+    """The one that no turn answered."""
+    unfinished_state: Tokens | None = None
+    """If an environment's episode was truncated and not terminated, the prompt that a further turn would have had."""
+    environment: Any = None
+    """The object that it was played in, until it has been scored."""
+
+
+@dataclass
 class Trajectory:
     """One attempt at one example: the model's turns as tokens and as messages, and their reward once it is scored."""
 
@@ -55,11 +75,13 @@ class Trajectory:
     turns: list[Completion]
     """What was sampled. A plain reply is one turn."""
     messages: list[Message]
-    """The same, decoded into chat messages."""
+    """The same as chat messages, with what tools or an environment said in between. The last is the model's."""
     reward: float | None = None
     """The weighted sum of the parts that apply. It is None if none does."""
     reward_parts: dict[str, float | None] = field(default_factory=dict)
     """Each reward's score by its name, before weighting."""
+    episode: Episode | None = None
+    """None for a plain reply."""
 
     @property
     def tokens(self) -> Tokens:
@@ -68,8 +90,8 @@ class Trajectory:
 
     @property
     def finished(self) -> bool:
-        """Whether the last turn ended by itself."""
-        return self.turns[-1].finished
+        """Whether every turn ended by itself."""
+        return all(turn.finished for turn in self.turns)
 
     @property
     def text(self) -> str:
@@ -85,7 +107,7 @@ class Trajectory:
     def as_row(self) -> dict[str, Any]:
         """As it is logged. Where a reward has several parts, each is there before weighting."""
         parts = self.reward_parts if len(self.reward_parts) > 1 else {}
-        return {
+        row = {
             "prompt": self.example.given_prompt,
             "completion": text_of(self.messages),
             "reward": self.reward,
@@ -93,6 +115,12 @@ class Trajectory:
             "finished": self.finished,
             "tokens": len(self.tokens),
         }
+        if not (episode := self.episode):
+            return row
+        last = [{"role": "user", "content": episode.last_observation}] if episode.last_observation else []
+        row |= {"completion": "\n\n".join(f"[{each['role']}] {text_of([each])}" for each in self.messages + last)}
+        success = {"success_rate": episode.success} if episode.rewards else {}
+        return row | success | {"turns": len(self.turns), **episode.counts}
 
 
 Group = list[Trajectory]
@@ -101,5 +129,7 @@ Group = list[Trajectory]
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the prefix that two sequences have in common."""
+    if first[: len(second)] == second[: len(first)]:  # As a turn follows the last, and much faster than the search.
+        return min(len(first), len(second))
     differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

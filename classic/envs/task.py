@@ -1,9 +1,7 @@
 """An environment by id or by factory, with its spaces and its time limit."""
 
 import json
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -14,7 +12,7 @@ from classic.envs.spaces import Actions, Observations
 from classic.runtime.config import json_object
 from classic.runtime.errors import UserError, first_line
 from classic.runtime.kernels.private import limit_of
-from classic.runtime.run.trust import local_code, remember
+from classic.runtime.run.trust import make_importable
 
 EnvFactory = Callable[..., gymnasium.Env[Any, Any]]
 DEFAULT_TIME_LIMIT = 1000
@@ -28,10 +26,8 @@ class Task:
         self.env, self.kwargs = env, json_object("env_kwargs", kwargs)
         if not isinstance(env, str) and (not callable(env) or self._make().unwrapped is self._make().unwrapped):
             raise UserError(_NEEDS_A_FACTORY)
-        if isinstance(env, str) and (module := local_code(env)):
-            remember(module)
-            if str(Path.cwd()) not in sys.path:
-                sys.path.append(str(Path.cwd()))  # as `python -m classic` would find it
+        if isinstance(env, str):
+            make_importable(env)
 
         time_limit = time_limit or self.kwargs.get("max_episode_steps")
         with self._make(max_episode_steps=time_limit) as example:

@@ -26,7 +26,7 @@ from classic.runtime.report import write_report
 from classic.runtime.run.trust import check_trusted
 
 Command = Callable[[list[str]], None]
-_MAY_NAME_CODE = ("env", "reward", "judge")
+_MAY_NAME_CODE = ("env", "tools", "reward", "judge")
 
 
 def parse_flags[SettingsT: Settings](

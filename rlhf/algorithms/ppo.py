@@ -1,4 +1,4 @@
-"""PPO for RLHF (Ziegler et al. 2019): the score at the last token, −β log(π / reference) at every token, and GAE."""
+"""PPO for RLHF (Ziegler et al. 2019): rewards where turns end, −β log(π / reference) at every token, and GAE."""
 
 from statistics import fmean
 from typing import Any
@@ -20,17 +20,35 @@ from rlhf.model.network import Network
 from rlhf.model.scorer import Scorer
 from rlhf.training import Batch, Loss, OnlineTrainer
 from rlhf.training.trainer import Inputs
-from rlhf.types import Trajectory
+from rlhf.types import Continuation, Trajectory
 
 _MOST_REPLIES = 0.75
 
 
-def token_advantages(config: PPOConfig, scores: Tensor, penalties: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
-    """From each trajectory's score and length [B], and each token's KL penalty and value [N]. → [N]."""
-    last = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, lengths.cumsum(0) - 1, True)
-    rewards = (-penalties).index_put((last,), scores, accumulate=True)
-    # A reply that is cut off has been given its score, so it terminates just as one that stops does.
-    return gae(rewards, values, values.roll(-1), last, last, config.gamma, config.gae_lambda)
+def rewards_per_token(trajectory: Trajectory, penalty: float) -> Tensor:
+    """What an environment paid for a turn is at that turn's last token, and all else is at the very last one."""
+    ends = torch.tensor([len(turn.tokens) for turn in trajectory.turns]).cumsum(0) - 1
+    paid = trajectory.episode.rewards[:-1] if trajectory.episode else []
+    rewards = torch.zeros(len(trajectory.tokens))
+    rewards[ends[: len(paid)]] = torch.tensor(paid)
+    rewards[-1] = (trajectory.reward or 0.0) - sum(paid) - penalty
+    return rewards
+
+
+def token_advantages(
+    config: PPOConfig, rewards: Tensor, values: Tensor, lengths: Tensor, truncated: Tensor, final_values: Tensor
+) -> Tensor:
+    """GAE over the model's own tokens [N], so that it steps over what tools and environments say.
+
+    A trajectory that is `truncated` [B] goes on from its one of the `final_values`. The others terminate, and that
+    includes a reply that was cut off, since it has been given its score.
+    """
+    last = lengths.cumsum(0) - 1
+    ended, terminated = (
+        torch.zeros_like(values, dtype=torch.bool).index_fill_(0, each, True) for each in (last, last[~truncated])
+    )
+    next_values = values.roll(-1).index_put((last[truncated],), final_values)
+    return gae(rewards, values, next_values, terminated, ended, config.gamma, config.gae_lambda)
 
 
 class PPO(OnlineTrainer):
@@ -49,13 +67,13 @@ class PPO(OnlineTrainer):
         if not (trajectories := [each for group in groups for each in group if each.reward is not None]):
             return self.finish_step(groups, [{"loss": 0.0, "grad_norm": 0.0, "kl": None, "sampler_gap": 0.0}])
         batch, cut_off = Batch.of(trajectories), self.penalties_for_cut_off(trajectories)
-        scores = torch.tensor([(each.reward or 0.0) - loss for each, loss in zip(trajectories, cut_off, strict=True)])
+        rewards = torch.cat([*map(rewards_per_token, trajectories, cut_off)])
 
         # The sampler rounds differently, so its log-probs would put noise into the ratio and the KL penalty.
         old, values = self.engine.forward(batch, lambda each: torch.stack(self.logprobs_and_values(each), 1)).T
         reference = self.reference_logprobs(batch, config.temperature)
         penalties = self.controller.coef * k1(old, reference)
-        advantages = token_advantages(config, scores, penalties, values, batch.lengths)
+        advantages = token_advantages(config, rewards - penalties, values, batch.lengths, *self.ends(trajectories))
         batch.per_token |= {"old_logprobs": old, "reference_logprobs": reference, "old_values": values}
         batch.per_token |= {"advantages": whiten(advantages), "returns": advantages + values}
 
@@ -99,6 +117,13 @@ class PPO(OnlineTrainer):
         if isinstance(self.critic, SharedCritic):
             return self.critic.logprobs_and_values(batch.sequences, self.config.temperature)
         return self.network.logprobs(batch.sequences, self.config.temperature), self.critic.values(batch.sequences)
+
+    def ends(self, trajectories: list[Trajectory]) -> tuple[Tensor, Tensor]:
+        """Which episodes were truncated, and the value of the state that each of those was left in."""
+        states = [each.episode and each.episode.unfinished_state for each in trajectories]
+        left = Batch([[Continuation.after(state)] for state in states if state])
+        values = self.engine.forward(left, lambda each: self.critic.values(each.sequences)) if left else torch.zeros(0)
+        return torch.tensor([bool(state) for state in states]), values
 
     def penalties_for_cut_off(self, trajectories: list[Trajectory]) -> list[float]:
         """If few replies end by themselves, they may not be meant to, and a penalty would become the whole task."""

@@ -9,6 +9,7 @@ from rlhf.config.commands import (
     PreviewConfig,
     SamplingConfig,
     ScoreConfig,
+    ToolConfig,
 )
 from rlhf.config.trainers import (
     DPOConfig,
@@ -37,5 +38,6 @@ __all__ = [
     "SFTConfig",
     "SamplingConfig",
     "ScoreConfig",
+    "ToolConfig",
     "TrainConfig",
 ]

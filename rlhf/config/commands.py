@@ -1,7 +1,9 @@
 """The settings that commands share, and those of the commands that do not train."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le
 
 from classic.runtime.config import (
     Amount,
@@ -19,6 +21,7 @@ _TOPICS = {
     "data": "data columns max_length",
     "prompt format": "prompt_suffix raw_text template_kwargs chat_template inherit_format",
     "rewards": "reward judge",
+    "tools and environments": "tools env env_kwargs max_turns tool_timeout max_response_length",
     "sampling": "prompts_per_step group_size max_new_tokens temperature",
     "optimisation": "steps epochs batch_size passes minibatches lr anneal_lr max_grad_norm weight_decay adam_eps",
     "evaluation": "eval_data eval_share eval_limit eval_every eval_temperature export_best keep_trained replies",
@@ -101,13 +104,33 @@ class ScoreConfig(ModelConfig, DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingConfig(ScoreConfig):
+class ToolConfig(ModelConfig):
+    """The settings of the commands in which a model can call tools."""
+
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, each as file.py:function. They need type hints and a docstring."""
+    max_turns: PositiveCount | None = None
+    """The most replies in an episode. Default: 10, or 100 with --env."""
+    tool_timeout: Annotated[float, Ge(0), Le(10**6)] = 30
+    """Seconds until a call is answered with an error. With 0 there is no limit, and tools run in the main thread."""
+    max_response_length: PositiveCount = 8000
+    """The most characters in a tool's result or a later observation. The rest is cut, and that is counted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(ScoreConfig, ToolConfig):
     """The settings of the commands that write replies and score them."""
 
+    env: str = ""
+    """A text environment: file.py:Class, a gymnasium id, gem:ID, or guess-the-number.
+
+    --data and --reward are then optional."""
+    env_kwargs: str = "{}"
+    """Arguments for making the environment, as JSON."""
     judge: tuple[str, ...] = ()
     """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
     max_new_tokens: PositiveCount = 256
-    """The most tokens in a completion. It is also cut off where the model's context ends."""
+    """The most tokens in a completion, or in each turn of an episode. It also ends where the model's context does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +144,7 @@ class EvalConfig(SamplingConfig):
     temperature: Amount | None = None
     """The sampling temperature. Default: 0 (greedy) for one completion per prompt, and 1 for several."""
     eval_limit: PositiveCount | None = None
-    """The most rows to evaluate on. Default: all."""
+    """The most rows to evaluate on. Default: all, or 200 starts of an environment that has no --data."""
     seed: Seed = 0
     """The seed for sampling."""
     keep_trained: bool = False
@@ -140,7 +163,7 @@ class EvalConfig(SamplingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatConfig(ModelConfig):
+class ChatConfig(ToolConfig):
     """Talk to a model. /reset starts again, and Ctrl-D leaves."""
 
     compare: bool = False

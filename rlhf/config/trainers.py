@@ -27,7 +27,7 @@ class TrainConfig(RunConfig, ModelConfig, DataConfig):
     """The settings of every trainer."""
 
     default_lrs: ClassVar[tuple[float, float]] = (1e-4, 2e-6)
-    known_by_content = ("model", "chat_template", "data", "eval_data", "reward", "judge")
+    known_by_content = ("model", "chat_template", "data", "eval_data", "reward", "judge", "tools", "env")
 
     eval_data: str | None = None
     """Held-out data. Default: the test split of --data, or else a share of its prompts."""

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, Literal
 
 Message = dict[str, Any]
-Kind = Literal["prompts", "completions", "pairs"]
+Kind = Literal["prompts", "completions", "pairs", "starts"]
 
 # Data sets and chat templates each use one of these names for the assistant's reasoning.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

@@ -11,6 +11,7 @@ from rlhf.data.example import Example, Kind
 from rlhf.data.layouts import usual_rows
 from rlhf.data.shapes import RowReader, kind_of
 from rlhf.data.sources import DataSource, Split, find_splits
+from rlhf.data.starts import starts_in
 from rlhf.data.table import ExampleTable
 from rlhf.data.tally import Tally
 
@@ -38,14 +39,14 @@ def read_replies(config: DataConfig, data: DataSource | None = None) -> ExampleT
     return table
 
 
-def read_test_prompts(config: DataConfig, data: DataSource | None = None) -> ExampleTable:
+def read_test_rows(config: DataConfig, kind: Kind, data: DataSource | None = None) -> ExampleTable:
     """A source's test split, or else its only one."""
-    train, test = find_splits(config.data if data is None else data, "prompts", Columns(config.columns), "--data")
-    return read_table(test or train, "prompts", config)  # type: ignore[arg-type]
+    train, test = find_splits(config.data if data is None else data, kind, Columns(config.columns), "--data")
+    return read_table(test or train, kind, config)  # type: ignore[arg-type]
 
 
 def read_table(split: Split, kind: Kind, config: DataConfig) -> ExampleTable:
-    return ExampleTable.of(_examples(split, kind, config))
+    return ExampleTable.of(starts_in(split, config) if kind == "starts" else _examples(split, kind, config))
 
 
 def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:

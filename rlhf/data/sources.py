@@ -19,7 +19,7 @@ DataSource = str | Path | Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Ma
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 _TEST_NAMES = ("test", "validation", "valid", "val", "dev", "eval")
 # Data sets such as UltraFeedback have a split for each stage.
-_SPLIT_SUFFIXES = {"pairs": "_prefs", "completions": "_sft", "prompts": "_gen", None: "_prefs"}
+_SPLIT_SUFFIXES = {"pairs": "_prefs", "completions": "_sft", "prompts": "_gen", "starts": "_gen", None: "_prefs"}
 # distil labs' data sets keep the tools and the system prompt that all their rows share in a file of this name.
 _JOB_FILE = "job_description.json"
 

@@ -10,16 +10,27 @@ from classic.runtime.statistics import mean_interval
 from classic.runtime.verdict import BETTER, WORSE, Comparison, column, compare
 from rlhf.rewards.mix import mean
 
+SUCCESS = "success_rate"
 # What a verdict rests on. A reward that was trained on may have been gamed, so it comes last.
-DECIDING = ("judge", "accuracy", "reward")
+DECIDING = ("judge", "accuracy", SUCCESS, "reward")
 TEXTS = ("prompt", "completion")
 _WITH_ROOM = "with_room_to_finish"
 
 
+def scores_of(name: str, *evaluations: Rows) -> list[list[float | None]]:
+    """A column of each. An environment may mention `is_success` only when it is true, so its absence is a failure."""
+    columns = [column(rows, name) for rows in evaluations]
+    if name == SUCCESS and any(each is not None for scores in columns for each in scores):
+        return [[float(bool(each)) for each in scores] for scores in columns]
+    return columns
+
+
 def metrics_of(rows: Rows) -> dict[str, float | None]:
     """The mean of every number in the rows."""
-    names = [name for name in rows[0] if name not in (*TEXTS, "completion_ids", _WITH_ROOM)]
-    metrics = {name: mean(column(rows, name)) for name in names}
+    names = [name for name in rows[0] if name not in (*TEXTS, "completion_ids", "seed", _WITH_ROOM)]
+    metrics = {name: mean(*scores_of(name, rows)) for name in names}
+    if metrics.get(SUCCESS, 0) is None:
+        del metrics[SUCCESS]
     metrics["length"] = metrics.pop("tokens")
     return metrics
 
@@ -27,7 +38,7 @@ def metrics_of(rows: Rows) -> dict[str, float | None]:
 def intervals_of(rows: Rows, prompts: np.ndarray) -> dict[str, float | None]:
     intervals: dict[str, float | None] = {}
     for name in DECIDING:
-        values = np.array(column(rows, name), float)
+        values = np.array(scores_of(name, rows)[0], float)
         if (scored := ~np.isnan(values)).any():
             intervals[f"{name}_low"], intervals[f"{name}_high"] = mean_interval(values[scored], prompts[scored])
     return intervals
@@ -66,7 +77,7 @@ def room_given(before: Rows) -> str:
 
 
 def _fair_scores(before: Rows, after: Rows, name: str) -> tuple[list[float | None], list[float | None]]:
-    old, new = column(before, name), column(after, name)
+    old, new = scores_of(name, before, after)
     worst = min((score for score in old + new if score is not None), default=None)
     for index, (row, was, now) in enumerate(zip(before, old, new, strict=True)):
         if was is not None and now is None and after[index].get("too_long_to_score"):  # Length must never pay.

@@ -1,7 +1,7 @@
 """`rlhf eval`: how good a model's replies are, how certain that is, and whether it beats another's."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,27 +22,31 @@ from classic.runtime.statistics import expected_best
 from classic.runtime.system.files import replacing, to_json
 from classic.runtime.verdict import column, verdict
 from rlhf.config import EvalConfig
-from rlhf.data.intake import read_test_prompts
+from rlhf.data.intake import read_test_rows
 from rlhf.data.sources import DataSource
 from rlhf.data.splits import without_trained
+from rlhf.data.starts import seeded_starts
 from rlhf.distributed.processes import Distributed
 from rlhf.evaluation.advice import next_step
 from rlhf.evaluation.assessment import TEXTS, compare_replies, intervals_of, metrics_of, room_given, with_room_to_finish
 from rlhf.evaluation.warnings import flawed_reward_models
 from rlhf.model.batching import MicroBatcher
-from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat, with_format_of
-from rlhf.model.chat.views import ROLLOUT, check_prompts_fit
 from rlhf.model.lineage import Lineage
 from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import context_length
 from rlhf.model.policy import load_causal_lm
-from rlhf.rewards.mix import RewardSources, mean, reward_and_judge
+from rlhf.rewards.mix import RewardSources, mean
 from rlhf.rollout.collector import Collector
 from rlhf.rollout.engine.sampler import most_rows
+from rlhf.rollout.episodes.environments import EnvironmentSource
+from rlhf.rollout.episodes.tools import Tool
+from rlhf.rollout.episodes.world import Factory
+from rlhf.rollout.task import Task
 from rlhf.types import Continuation, Trajectory
 
 KL_PROMPTS = 64
+SEEDED_STARTS = 200
 
 
 class EvalInputs(TypedDict, total=False):
@@ -54,6 +58,9 @@ class EvalInputs(TypedDict, total=False):
     data: DataSource
     reward: RewardSources
     judge: RewardSources
+    tools: Sequence[Tool | str]
+    env: EnvironmentSource
+    environment_factory: Factory | Mapping[str, Factory]
 
 
 @dataclass(frozen=True)
@@ -77,9 +84,12 @@ class Evaluation:
         leader = model if model.training_record else baseline or model
         self.config = with_format_of(leader, config, "prompt_suffix")
         self.distributed, self.inputs, self.has_suffix = distributed, inputs, bool(config.prompt_suffix)
-        table = read_test_prompts(config, inputs.get("data"))
-        self.rewards, self.judge = reward_and_judge(config, inputs)
-        mixes = [mix for mix in (self.rewards, self.judge) if mix]
+        self.task = task = Task(config, inputs)
+        if task.has_data:
+            table = read_test_rows(config, task.kind, inputs.get("data"))
+        else:
+            table = seeded_starts("held-out start", config.eval_limit or SEEDED_STARTS, config)
+        mixes = [mix for mix in (task.rewards, task.judge) if mix]
 
         lineages = [Lineage.of(each) for each in (model, baseline) if each]
         seen = Lineage.joined([*lineages, *(each.lineage for mix in mixes for each in mix.models)])
@@ -87,8 +97,7 @@ class Evaluation:
         self.left_out, self.table = len(table) - len(kept), kept.select(slice(config.eval_limit))
         self.caveat = "Prompts that were trained on are among these, so the metrics are not held out."
         self.caveat *= bool(seen.has_seen(self.table).any())
-        for mix in mixes:
-            mix.check(self.table)
+        task.check([self.table], self.table)
         self.warnings = list(flawed_reward_models(mixes).values())
         for warning in self.warnings:
             say(f"Warning: {warning}")
@@ -136,7 +145,8 @@ class Evaluation:
     def _verdict(self, theirs: Rows, ours: Rows, baseline: Collector, suffix: str) -> dict[str, Any]:
         def finish(cut_off: list[int]) -> Rows:
             examples = [self.table[row // self.config.group_size].with_suffix(suffix) for row in cut_off]
-            return baseline.assess_again(examples, [theirs[row] for row in cut_off], self.config.sampling_temperature)
+            replies = [theirs[row] for row in cut_off]
+            return baseline.assess_again(examples, replies, self.config.sampling_temperature, with_room=True)
 
         fair = with_room_to_finish(theirs, ours, finish)
         found = compare_replies(fair, ours, self.prompts)
@@ -148,17 +158,14 @@ class Evaluation:
             raise UserError(f"--{name} is a reward model or classifier. It should be a causal language model.")
         is_ours = name == "model" or not isinstance(pretrained.source, str)
         chat_format = ChatFormat.of(config, pretrained, self.inputs.get("tokenizer") if is_ours else None)
-        chat_format, (renderable,) = cover(chat_format, ROLLOUT, self.table)
+        chat_format, (renderable,) = self.task.rendered(chat_format, context_length(pretrained.config), self.table)
         if name != "start":  # The start is loaded last, and only reads the replies.
             self.table = renderable
-        check_prompts_fit(renderable, chat_format, context_length(pretrained.config))
         return _Contestant(name, pretrained, chat_format, "" if self.has_suffix else config.prompt_suffix)
 
     def _collector(self, contestant: _Contestant) -> Collector:
         network = load_causal_lm(contestant.pretrained, contestant.chat_format, self.distributed)
-        return Collector(
-            network, contestant.chat_format, self.rewards, self.judge, self.distributed, self.config.max_new_tokens
-        )
+        return self.task.collector(network, contestant.chat_format, self.distributed)
 
     def _collect(
         self, contestant: _Contestant, collector: Collector, rows: range, temperature: float

@@ -1,9 +1,11 @@
 """`rlhf chat`: a conversation with a model, and with a second one beside it if asked."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -20,11 +22,13 @@ from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat, with_format_of
 from rlhf.model.chat.replies import ReplyReader
 from rlhf.model.chat.views import ROLLOUT
-from rlhf.model.loading import ModelSource, Pretrained
+from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network
 from rlhf.model.policy import load_causal_lm, stop_tokens
 from rlhf.rollout.engine.sampler import LocalSampler
-from rlhf.rollout.sampling import Request
+from rlhf.rollout.episodes.play import Player, Rules, play
+from rlhf.rollout.episodes.world import World
+from rlhf.rollout.sampling import Request, Session
 
 
 @dataclass
@@ -35,37 +39,62 @@ class Speaker:
     config: ChatConfig
     chat_format: ChatFormat
     network: Network
+    world: World | None = None
     history: list[Message] = field(default_factory=list)
     shown: str = ""
 
     def __post_init__(self) -> None:
         self.chat_format, _ = cover(self.chat_format, ROLLOUT, ExampleTable.of([self.asking("Hello")]))
         self.sampler, self.reader = LocalSampler(self.network), ReplyReader(self.chat_format)
+        self.rules = self.world and Rules.of(self.world, self.network, self.chat_format, self.config.max_new_tokens)
 
     def asking(self, text: str) -> Example:
         system = [{"role": "system", "content": self.config.system}] if self.config.system else []
         messages = [*system, *self.history, {"role": "user", "content": text}]
         return Example("This conversation", messages, conversational=True)
 
-    def request(self, text: str, turn: int) -> Request:
-        prompt = self.chat_format.prompt(self.asking(text), self.network.context_length)
-        return Request.within(self.network.context_length, prompt, self.config.max_new_tokens, (self.config.seed, turn))
+    def prepare(self, text: str, turn: int) -> Callable[[Callable[[], None]], None]:
+        """Refuses a conversation that is too long. Otherwise returns a function that answers, redrawing as it goes."""
+        example, seed, context = self.asking(text), (self.config.seed, turn), self.network.context_length
+        if self.rules:
+            player = Player(self.rules, self.rules.world.begin([(example, 0)])[0], seed)
+            return partial(self._answer_with_tools, text, player, player.first_request())
+        prompt = self.chat_format.prompt(example, context)
+        return partial(self._answer, text, Request.within(context, prompt, self.config.max_new_tokens, seed))
 
-    def answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
-        stops = stop_tokens(self.network, self.chat_format.tokenizer)
-        with self.sampler.open(1, self.config.temperature, stops) as session:
+    def _answer(self, text: str, request: Request, redraw: Callable[[], None]) -> None:
+        with self._session() as session:
             ((completion,),) = session.submit([request])
             while session.has_work:
                 session.step()
                 self.shown = text_of([message := self.reader.message(completion)])
                 redraw()
+        self._remember(text, [message], completion.finished)
+
+    def _answer_with_tools(self, text: str, player: Player, request: Request, redraw: Callable[[], None]) -> None:
+        def show() -> None:
+            is_writing = len(player.turns) > sum(each["role"] == "assistant" for each in player.messages)
+            messages = player.messages + [self.reader.message(turn) for turn in player.turns[-1:] if is_writing]
+            self.shown = "\n".join("→ " * (each["role"] == "tool") + text_of([each]) for each in messages)
+            redraw()
+
+        with self._session() as session:
+            play(session, [(request, [player])], show)
+        self._remember(text, player.messages, player.turns[-1].finished and "tool_calls" not in player.messages[-1])
+
+    def _session(self) -> AbstractContextManager[Session]:
+        return self.sampler.open(1, self.config.temperature, stop_tokens(self.network, self.chat_format.tokenizer))
+
+    def _remember(self, text: str, messages: list[Message], finished: bool) -> None:
         if self.chat_format.is_chat:  # any other model continues each line on its own
-            self.history += [{"role": "user", "content": text}, message]
-        if not completion.finished:
+            self.history += [{"role": "user", "content": text}, *messages]
+        if not finished:
             self.shown += " […]"
 
 
-def load_speakers(config: ChatConfig, model: ModelSource, baseline: ModelSource) -> list[Speaker]:
+def load_speakers(config: ChatConfig, inputs: Mapping[str, Any]) -> list[Speaker]:
+    model, baseline = inputs.get("model", config.model), inputs.get("baseline", config.baseline)
+    world = World.of(config, inputs)
     trained = Pretrained(model, config.trust_remote_code)
     sources = {"model": trained}
     if baseline != "":
@@ -81,9 +110,10 @@ def load_speakers(config: ChatConfig, model: ModelSource, baseline: ModelSource)
         name: ChatFormat.of(config if each.training_record and each is not trained else shared, each)
         for name, each in sources.items()
     }
+    chat_formats = {name: world.chat_format(each) if world else each for name, each in chat_formats.items()}
     distributed = Distributed(config)
     return [
-        Speaker(name, config, chat_formats[name], load_causal_lm(each, chat_formats[name], distributed))
+        Speaker(name, config, chat_formats[name], load_causal_lm(each, chat_formats[name], distributed), world)
         for name, each in sources.items()
     ]
 
@@ -96,7 +126,7 @@ def converse(speakers: list[Speaker], lines: Iterable[str]) -> None:
                 speaker.history.clear()
             continue
         try:
-            requests = [speaker.request(text, turn) for speaker in speakers]
+            answers = [speaker.prepare(text, turn) for speaker in speakers]
         except UserError as error:
             say(f"{error} /reset starts again.")
             continue
@@ -105,8 +135,8 @@ def converse(speakers: list[Speaker], lines: Iterable[str]) -> None:
         with Live(
             console=console, get_renderable=lambda: _picture(speakers), auto_refresh=False, transient=True
         ) as live:
-            for speaker, request in zip(speakers, requests, strict=True):
-                speaker.answer(text, request, live.refresh)
+            for answer in answers:
+                answer(live.refresh)
         console.print(_picture(speakers), soft_wrap=len(speakers) == 1)
 
 

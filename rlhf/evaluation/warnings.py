@@ -30,6 +30,17 @@ def online_warnings(recent: Sequence[Metrics], max_new_tokens: int, *, rewards_f
             "If they are meant to end, raise --max-new-tokens, or "
             + ("the weight of the `finished` reward." if rewards_finishing else "add --reward finished=0.1.")
         )
+    for tool in (name.removeprefix("calls/") for name in recent[-1] if name.startswith("calls/")):
+        if 0 < sum(line[f"errors/{tool}"] for line in recent) == sum(line[f"calls/{tool}"] for line in recent):
+            concerns[f"tool {tool}"] = (
+                f"In {stretch}, every call of {tool} failed. samples.jsonl shows the errors. "
+                "If the tool works only in the main thread, add --tool-timeout 0."
+            )
+    if (full := fmean(line.get("out_of_context", 0) for line in recent)) > 0.1:
+        concerns["context"] = (
+            f"In {stretch}, {full:.0%} of the episodes filled the model's context, and were stopped there. "
+            "Lower --max-response-length or --max-new-tokens."
+        )
     return concerns
 
 

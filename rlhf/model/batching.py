@@ -66,6 +66,11 @@ def share_of(units: Sequence[Unit], rank: int, ranks: int) -> slice:
     return slice(start, stop)
 
 
+def tokens_in(unit: Unit, *, packed: bool) -> int:
+    """What it takes to compute a unit alone. In a pack, each turn of an episode reuses the ones before."""
+    return _added_tokens([unit])[0] if packed else sum(map(len, unit))
+
+
 def _added_tokens(units: Sequence[Unit]) -> list[int]:
     """What each unit adds to a pack that holds the one before it. Scored tokens always count."""
     costs = []

@@ -1,5 +1,6 @@
 """What a reward is given, and what every reward has."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class Reward(ABC):
     name: str
     required = False
     """Whether a reply that it cannot score has no total, rather than the sum of the other parts."""
+    sees_episodes = False
+    """Whether what it will score are episodes."""
     writes_the_date = False
     """Whether it has a chat template that does."""
 
@@ -69,6 +72,15 @@ class Finished(Reward):
 
     def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         return [float(reply.finished) for reply in replies]
+
+
+class Return(Reward):
+    """The sum of what the environment paid."""
+
+    name = "return"
+
+    def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
+        return [math.fsum(each.episode.rewards) if each.episode and each.episode.rewards else None for each in replies]
 
 
 class Brevity(Reward):

@@ -9,10 +9,11 @@ from classic.runtime.errors import UserError
 from classic.runtime.system.signals import interruptible
 from rlhf.config import ModelConfig, SamplingConfig
 from rlhf.data.example import Example
-from rlhf.rewards.base import Brevity, Finished, Reward, TrainerState
-from rlhf.rewards.functions import FunctionReward, RewardFunction, load_function
+from rlhf.rewards.base import Brevity, Finished, Return, Reward, TrainerState
+from rlhf.rewards.functions import FunctionReward, RewardFunction
 from rlhf.rewards.gsm8k import GSM8K
 from rlhf.rewards.math_answers import Math
+from rlhf.rewards.user_code import load_callable
 from rlhf.types import Trajectory
 
 # A model object is callable too.
@@ -23,9 +24,9 @@ _EXPECTED = f"{', '.join(BUILT_IN)}, file.py:function, a reward model, or CLASSI
 
 
 class RewardMix:
-    def __init__(self, sources: RewardSources, config: ModelConfig) -> None:
+    def __init__(self, sources: RewardSources, config: ModelConfig, *, with_return: bool = False) -> None:
         is_one = not isinstance(sources, list | tuple) or (len(sources) == 2 and isinstance(sources[1], int | float))
-        self.parts: dict[str, tuple[Reward, float]] = {}
+        self.parts: dict[str, tuple[Reward, float]] = {Return.name: (Return(), 1.0)} if with_return else {}
         for source in [sources] if is_one else sources:  # type: ignore[union-attr]
             reward, weight = _load(source, config)  # type: ignore[arg-type]
             name = f"{reward.name}_{len(self.parts) + 1}" if reward.name in self.parts else reward.name
@@ -68,9 +69,8 @@ class RewardMix:
         scored = []
         for trajectory, scores in zip(trajectories, zip(*columns, strict=True), strict=True):
             parts = dict(zip(self.parts, scores, strict=True))
-            scored.append(
-                Trajectory(trajectory.example, trajectory.turns, trajectory.messages, self._total(parts), parts)
-            )
+            attempt = trajectory.example, trajectory.turns, trajectory.messages
+            scored.append(Trajectory(*attempt, self._total(parts), parts, trajectory.episode))
         return scored
 
     def _total(self, parts: dict[str, float | None]) -> float | None:
@@ -111,9 +111,13 @@ class RewardMix:
         return [reward for reward, _ in self.parts.values() if isinstance(reward, FunctionReward)]
 
 
-def reward_and_judge(config: SamplingConfig, inputs: Mapping[str, Any]) -> tuple[RewardMix, RewardMix | None]:
+def reward_and_judge(
+    config: SamplingConfig, inputs: Mapping[str, Any], *, of_episodes: bool = False, with_return: bool = False
+) -> tuple[RewardMix, RewardMix | None]:
     """From the objects in `inputs`, or else from the config's names."""
-    rewards = RewardMix(inputs.get("reward", config.reward), config)
+    rewards = RewardMix(inputs.get("reward", config.reward), config, with_return=with_return)
+    for reward, _ in rewards.parts.values():
+        reward.sees_episodes = of_episodes
     return rewards, RewardMix(inputs.get("judge", config.judge), config) if config.judge or "judge" in inputs else None
 
 
@@ -132,7 +136,7 @@ def _load(given: RewardSource, config: ModelConfig) -> tuple[Reward, float]:
     if name in BUILT_IN:
         return BUILT_IN[name](), weight
     if ".py:" in name:
-        return FunctionReward(load_function(name)), weight
+        return FunctionReward(load_callable(name, "--reward")), weight
     if name.endswith(".py"):
         raise UserError(f"--reward {name}: name the function too, as in {name}:my_reward.")
 

@@ -24,10 +24,15 @@ class Request:
     prompt: Tokens
     max_new_tokens: int
     seed: tuple[int, ...] = (0,)
+    may_continue: bool = False
+    """Whether its completions keep their keys and values when they end, until they are extended or released."""
+    first_member: int = 0
+    """Where it stands for a part of a group, the place in that group of its first completion."""
 
     def uniforms(self, count: int) -> np.ndarray:
         """One number in [0, 1) for every token of every completion. → [count, max_new_tokens]."""
-        return np.random.default_rng(self.seed).random((count, self.max_new_tokens), dtype=np.float32)
+        shape = self.first_member + count, self.max_new_tokens
+        return np.random.default_rng(self.seed).random(shape, dtype=np.float32)[self.first_member :]
 
     @classmethod
     def within(
@@ -43,11 +48,21 @@ class Session(Protocol):
     @property
     def has_work(self) -> bool: ...
 
+    @property
+    def busy(self) -> int:
+        """How many completions are being decoded."""
+
     def submit(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """A group of completions for each request. They are empty at first, and `step` fills them in."""
 
-    def step(self) -> None:
-        """Decode for a little while."""
+    def extend(self, completion: Completion, request: Request) -> Completion:
+        """The next turn after one that has ended. The request's prompt is that one's, its tokens, and some more."""
+
+    def release(self, completion: Completion) -> None:
+        """No turn will follow this one."""
+
+    def step(self) -> list[Completion]:
+        """Decode for a little while. Returns the completions that have ended and may continue."""
 
 
 class Sampler(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from classic.runtime.logging.terminal import say
 from rlhf.distributed.processes import Distributed
-from rlhf.model.batching import MicroBatcher, share_of
+from rlhf.model.batching import MicroBatcher, share_of, tokens_in
 from rlhf.model.hardware import tokens_that_fit
 from rlhf.model.memory import within_memory
 from rlhf.model.network import Network
@@ -98,7 +98,7 @@ class Engine:
     def _run_share(self, batch: Batch, functions: Sequence[Callable[[Batch], Loss]]) -> list[Outputs]:
         rows, device = batch.rows, self.networks[0].device
         share = share_of(rows, self.distributed.rank, self.distributed.size)
-        longest = max((sum(map(len, row)) for row in rows[share]), default=0)
+        longest = max((tokens_in(row, packed=self.networks[0].packed) for row in rows[share]), default=0)
         if torch.is_grad_enabled() and longest > tokens_that_fit(self.networks) and self._start_recomputing():
             say("The longest sequences would not fit in memory, so activation checkpointing is on.")
         slices = self.batcher.split(rows[share], self.networks)

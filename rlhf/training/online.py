@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from classic.core.kl import k3
+from classic.runtime.errors import UserError
 from classic.runtime.hooks import Extras
 from classic.runtime.logging.terminal import say
 from classic.runtime.overrides import Overrides
@@ -17,18 +18,17 @@ from classic.runtime.verdict import Comparison
 from rlhf.config import OnlineConfig
 from rlhf.data.order import shuffled_rows
 from rlhf.data.splits import load_tables
+from rlhf.data.starts import seeded_starts
 from rlhf.distributed.processes import Distributed
 from rlhf.evaluation.assessment import compare_replies, intervals_of, metrics_of, room_given, with_room_to_finish
 from rlhf.evaluation.warnings import flawed_reward_models, online_warnings
-from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat
-from rlhf.model.chat.views import ROLLOUT, check_prompts_fit
 from rlhf.model.lineage import Lineage
 from rlhf.model.loading import Pretrained
 from rlhf.model.network import Network, context_length
 from rlhf.model.policy import Policy
-from rlhf.rewards.mix import RewardMix, mean, reward_and_judge
-from rlhf.rollout.collector import Collector
+from rlhf.rewards.mix import mean
+from rlhf.rollout.task import Task
 from rlhf.training.batch import Batch
 from rlhf.training.trainer import Data, Inputs, ModelTrainer, pretrained_model
 from rlhf.types import Group, Trajectory
@@ -47,14 +47,14 @@ class OnlineTrainer(ModelTrainer):
     def __init__(self, config: OnlineConfig, distributed: Distributed, inputs: Inputs) -> None:
         """The model's weights are loaded last, after everything else has been checked."""
         self.config, self.distributed = config, distributed
-        self.rewards, judge = reward_and_judge(config, inputs)
-        pretrained, chat_format, data = _load_prompts(config, inputs, self.rewards, judge)
+        task = Task(config, inputs)
+        self.rewards, judge = task.rewards, task.judge
+        pretrained, chat_format, data = _load_prompts(config, inputs, task)
         self.overrides = Overrides(inputs.get("advantages"), inputs.get("policy_loss"))
         self.policy = Policy(pretrained, chat_format, config, distributed)
         super().__init__(config, distributed, data, chat_format, self.policy.network, *self.build_other_networks())
-        self.collector = Collector(
-            self.network, chat_format, self.rewards, judge, distributed, config.max_new_tokens, self.stopwatch
-        )
+        self.collector = task.collector(self.network, chat_format, distributed)
+        self.collector.stopwatch = self.stopwatch
         self.engine.free_memory = self.collector.sampler.stop_keeping
         self.last_step = self.annealing_steps = self.rewards.state.max_steps = config.steps
         self.prompts_used = self._prompts_at_last_step = 0
@@ -65,6 +65,9 @@ class OnlineTrainer(ModelTrainer):
         if any(mix.writes_the_date for mix in mixes.values()):
             self.setup["template_date"] = chat_format.date.isoformat()
         self.replaceable_inputs = {name: mix.fingerprint for name, mix in mixes.items()}
+        if task.world:
+            self.setup["environment"] = task.world.description
+            self.replaceable_inputs["code of the tools or the environment"] = task.world.fingerprint
         self.initial_warnings = flawed_reward_models(mixes.values())
 
     def build_other_networks(self) -> list[Network | nn.Module]:
@@ -175,25 +178,20 @@ class OnlineTrainer(ModelTrainer):
         """Rescore the completions from before training, since a reward may have been edited or have drifted."""
         if not before.rows:
             return before
-        held_out, rows = self.data.held_out, list(after.rows)
-        if changed := [
-            row for row, old in enumerate(before.rows) if old["completion_ids"] != rows[row]["completion_ids"]
-        ]:
-            found = self.collector.assess_again(
-                [held_out[row] for row in changed], [before.rows[row] for row in changed]
-            )
-            for row, scored in zip(changed, found, strict=True):
-                rows[row] = dict(scored)
+        rows, temperature = list(after.rows), self.config.eval_temperature
 
-        def finish(cut_off: list[int]) -> Rows:
+        def again(chosen: list[int], earlier: Rows, *, with_room: bool) -> Rows:
             self.collector.sampler.stop_keeping()
             with self.policy.as_it_started() as network:
-                examples, starts = [held_out[row] for row in cut_off], [rows[row] for row in cut_off]
-                return replace(self.collector, network=network).assess_again(
-                    examples, starts, self.config.eval_temperature
-                )
+                examples, replies = [self.data.held_out[row] for row in chosen], [earlier[row] for row in chosen]
+                start = replace(self.collector, network=network)
+                return start.assess_again(examples, replies, temperature, with_room=with_room)
 
-        return Outcome(before.metrics | self.summarise(rows), with_room_to_finish(rows, after.rows, finish))
+        changed = [row for row, old in enumerate(before.rows) if old["completion_ids"] != rows[row]["completion_ids"]]
+        for row, scored in zip(changed, again(changed, before.rows, with_room=False) if changed else (), strict=True):
+            rows[row] = dict(scored)
+        fair = with_room_to_finish(rows, after.rows, lambda cut_off: again(cut_off, rows, with_room=True))
+        return Outcome(before.metrics | self.summarise(rows), fair)
 
     def compare(self, before: Rows, after: Rows, prompts: np.ndarray) -> list[Comparison]:
         return compare_replies(before, after, prompts)
@@ -212,17 +210,18 @@ class OnlineTrainer(ModelTrainer):
         self.prompts_used = self._prompts_at_last_step = state["prompts_used"]
 
 
-def _load_prompts(
-    config: OnlineConfig, inputs: Inputs, rewards: RewardMix, judge: RewardMix | None
-) -> tuple[Pretrained, ChatFormat, Data]:
+def _load_prompts(config: OnlineConfig, inputs: Inputs, task: Task) -> tuple[Pretrained, ChatFormat, Data]:
     pretrained = pretrained_model(config, inputs)
-    inherited = Lineage.joined([Lineage.of(pretrained), *(each.lineage for each in rewards.models)])
-    seen = Lineage.joined([inherited, *(each.lineage for each in (judge.models if judge else ()))])
-    train, held_out = load_tables(config, "prompts", inputs.get("data"), inputs.get("eval_data"), seen.has_seen)
-    rewards.check(chain(train, held_out))
-    if judge and held_out:
-        judge.check(held_out)
+    inherited = Lineage.joined([Lineage.of(pretrained), *(each.lineage for each in task.rewards.models)])
+    seen = Lineage.joined([inherited, *(each.lineage for each in (task.judge.models if task.judge else ()))])
+    if task.has_data:
+        train, held_out = load_tables(config, task.kind, inputs.get("data"), inputs.get("eval_data"), seen.has_seen)
+    elif config.eval_data or "eval_data" in inputs:
+        raise UserError("With --eval-data, the environment needs --data to train on too.")
+    else:
+        train = seeded_starts("training start", 1, config)
+        held_out = seeded_starts("held-out start", config.eval_limit, config)
+    task.check([train, held_out], held_out)
     chat_format = ChatFormat.of(config, pretrained, inputs.get("tokenizer"))
-    chat_format, (train, held_out) = cover(chat_format, ROLLOUT, train, held_out)
-    check_prompts_fit(chain(train, held_out), chat_format, context_length(pretrained.config))
+    chat_format, (train, held_out) = task.rendered(chat_format, context_length(pretrained.config), train, held_out)
     return pretrained, chat_format, Data(train, held_out, inherited)

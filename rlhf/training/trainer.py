@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from pathlib import Path
@@ -38,6 +38,9 @@ from rlhf.model.loading import ModelSource, Pretrained
 from rlhf.model.network import Network
 from rlhf.model.preparing import export_model
 from rlhf.rewards.mix import RewardSources
+from rlhf.rollout.episodes.environments import EnvironmentSource
+from rlhf.rollout.episodes.tools import Tool
+from rlhf.rollout.episodes.world import Factory
 from rlhf.training.engine import Engine
 from rlhf.training.optimizer import Optimizer
 
@@ -51,6 +54,9 @@ class Inputs(TypedDict, total=False):
     eval_data: DataSource
     reward: RewardSources
     judge: RewardSources
+    tools: Sequence[Tool | str]
+    env: EnvironmentSource
+    environment_factory: Factory | Mapping[str, Factory]
     callbacks: Sequence[Callback]
     advantages: Advantages
     policy_loss: PolicyLoss

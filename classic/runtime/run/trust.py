@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -25,6 +26,14 @@ def remember(code: Path) -> None:
     with suppress(OSError, RuntimeError):  # Without a home to write to, they have to name it each time.
         _mark(code).parent.mkdir(parents=True, exist_ok=True)
         _mark(code).touch()
+
+
+def make_importable(spec: str) -> None:
+    """For the `module:Name-v0` that a user has given, if that module is in the working directory."""
+    if module := local_code(spec):
+        remember(module)
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # as `python -m` would find it
 
 
 def check_trusted(name: str, value: Any, source: Path) -> None:

@@ -45,16 +45,17 @@ class Pack:
             return is_ancestor
         return is_ancestor & (self.positions[query] - self.positions[key] < window)
 
-    def tiles(self, window: int | None) -> list[Tile]:
+    def tiles(self, window: int | None, asking: Tensor | None = None) -> list[Tile]:
+        """For the queries at the places `asking`, in rising order. By default every token has one."""
         # Small tiles skip more of the masked work; a GPU would rather have few launches.
         size = 128 if self.tokens.is_cpu else 1024
         places = torch.arange(len(self.tokens), device=self.tokens.device)
-        tiles = []
-        for queries in (slice(start, start + size) for start in range(0, len(places), size)):
-            keys = places[: queries.stop][self.reach[: queries.stop] > queries.start]
+        asking, tiles = places if asking is None else asking, []
+        for queries in (slice(start, start + size) for start in range(0, len(asking), size)):
+            keys = places[(places <= asking[queries][-1]) & (self.reach > asking[queries.start])]
             # oneDNN compiles and keeps a kernel for each shape, so there are few. The keys added are masked.
             filler = (0, -len(keys) % 32)
-            visible = functional.pad(self.visible(places[queries, None], keys, window), filler)
+            visible = functional.pad(self.visible(asking[queries, None], keys, window), filler)
             tiles.append(Tile(queries, functional.pad(keys, filler), additive_mask(visible)))
         return tiles
 

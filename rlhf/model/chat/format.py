@@ -25,7 +25,7 @@ _STAND_IN = "TANDEM-REPLY"
 _GREETING = Example("A one-turn chat", [{"role": "user", "content": "TANDEM-PROMPT"}], conversational=True)
 _SECOND_TURN = replace(_GREETING, prompt=[*_GREETING.prompt, assistant(_STAND_IN), *_GREETING.prompt])
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "add", "arguments": {"a": 1}}}
-_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.", re.DOTALL)
+TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.", re.DOTALL)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # These would be taken by `apply_chat_template` itself, and change what is rendered or how it is returned.
 _NOT_FOR_THE_TEMPLATE = {"chat_template", "conversation", "messages", "tokenize"}
@@ -154,7 +154,7 @@ class ChatFormat:
         *earlier, last = example.prompt
         marked = replace(example, prompt=[*earlier, last | {"content": last["content"] + "TANDEM-END"}])
         asked, answered = (
-            _TAG_OR_CHARACTER.findall(each.text.rpartition("TANDEM-END")[2])
+            TAG_OR_CHARACTER.findall(each.text.rpartition("TANDEM-END")[2])
             for each in (self.opening(marked), self.conversation(marked, [message]))
         )
         shared = shared_length(asked, answered)

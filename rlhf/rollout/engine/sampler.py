@@ -1,25 +1,24 @@
 """The rollout engine: prefill each prompt once, then decode, with finished rows given to waiting ones."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
 from classic.runtime.errors import Diverged
-from rlhf.model.attention.packing import pack
-from rlhf.model.batching import micro_batches
-from rlhf.model.hardware import has_room_for_a_copy, kv_budget, micro_batch_budget
+from rlhf.model.hardware import has_room_for_a_copy, kv_budget
 from rlhf.model.network import Network
 from rlhf.rollout.engine.graphs import BURST, CudaRecorder, Record, Replayer
-from rlhf.rollout.engine.scheduler import Job, Scheduler, Stream
+from rlhf.rollout.engine.runner import Decoder, Runner
+from rlhf.rollout.engine.scheduler import Job, Scheduler
 from rlhf.rollout.engine.step import Stepper
 from rlhf.rollout.engine.stock import generate_stock, ignores_padding
-from rlhf.rollout.engine.store import Bucket, KVStore, Prefill, bytes_per_token
+from rlhf.rollout.engine.store import KVStore, bytes_per_token
 from rlhf.rollout.engine.weights import SamplingWeights
-from rlhf.rollout.sampling import Request, Sampler, Session, sample
-from rlhf.types import Completion, Continuation
+from rlhf.rollout.sampling import Request, Sampler, Session
+from rlhf.types import Completion
 
 
 def most_rows(network: Network) -> int:
@@ -40,7 +39,7 @@ class LocalSampler(Sampler):
         self._is_trained = any(weight.requires_grad for weight in network.model.parameters())
         self._may_keep = True
         self._weights: SamplingWeights | None = None
-        self._decoder: _Decoder | None = None
+        self._decoder: Decoder | None = None
 
     @contextmanager
     def open(
@@ -50,7 +49,7 @@ class LocalSampler(Sampler):
         if not network.packed and network.ignores_padding is None:
             network.ignores_padding = ignores_padding(network)
         session = _Session(self, group_size, temperature, stops, max_rows or most_rows(network))
-        with self._sampling_weights(), torch.inference_mode(), network.autocast():
+        with self._sampling_weights():
             yield session
             session.runner = None  # It holds the store, which a CPU frees for the update.
         if not all(math.isfinite(sum(each.logprobs)) for each in session.completions):
@@ -80,7 +79,7 @@ class LocalSampler(Sampler):
             self._weights = self._weights if keeps else None
             self._decoder = self._decoder if keeps and self._replays else None
 
-    def decoder_for(self, store: KVStore, group_size: int, temperature: float) -> "_Decoder":
+    def decoder_for(self, store: KVStore, group_size: int, temperature: float) -> Decoder:
         """One is reused only if it has the very shape that a new one would, so a resumed run rounds the same."""
         shape = (store.slots, store.prompt_length, store.rows, store.new_tokens, group_size, temperature)
         if self._decoder and self._decoder.shape == shape:
@@ -89,7 +88,7 @@ class LocalSampler(Sampler):
         self._decoder = None  # Its graphs share a memory pool, so they must all go together.
         stepper = Stepper(self.network, store, group_size, temperature, BURST if self._replays else 1)
         step = Replayer(stepper, self._record or CudaRecorder()).step if self._replays else stepper.step
-        self._decoder = _Decoder(shape, store, stepper, step)
+        self._decoder = Decoder(shape, store, stepper, step)
         return self._decoder
 
 
@@ -111,6 +110,8 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
     """The most rows that fit the budget."""
     prompt_length = max(len(request.prompt) for request in requests)
     new_tokens = max(request.max_new_tokens for request in requests)
+    if any(request.may_continue for request in requests):  # Room for a few turns. The store grows for more.
+        new_tokens = min(2 * new_tokens + 128, network.context_length)
     if network.device.type == "cuda":
         # Few sizes, so that most rollouts can reuse the last one's graphs. cuBLAS is fastest on aligned ones.
         prompt_length, new_tokens = prompt_length + -prompt_length % 256, new_tokens + -new_tokens % 16
@@ -124,16 +125,6 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
 
 
 @dataclass
-class _Decoder:
-    """A store, with the decode step over it."""
-
-    shape: tuple[float, ...]
-    store: KVStore
-    stepper: Stepper
-    step: Callable[[Bucket], None]
-
-
-@dataclass
 class _Session:
     """A store is sized for the first requests. Later ones join in if they fit it, and otherwise wait for the next."""
 
@@ -144,11 +135,15 @@ class _Session:
     max_rows: int
     waiting: list[Job] = field(default_factory=list)
     completions: list[Completion] = field(default_factory=list)
-    runner: "_Runner | None" = None
+    runner: Runner | None = None
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or (self.runner and self.runner.scheduler.has_work))
+
+    @property
+    def busy(self) -> int:
+        return len(self.runner.scheduler.running) + len(self.runner.extended) if self.runner else 0
 
     def submit(self, requests: Sequence[Request]) -> list[list[Completion]]:
         jobs = [(each, [Completion(each.prompt, []) for _ in range(self.group_size)]) for each in requests]
@@ -158,64 +153,29 @@ class _Session:
             self.runner.scheduler.add([job for job in jobs if self.runner.fits(job[0])])
         return [group for _, group in jobs]
 
-    def step(self) -> None:
-        if self.waiting and not (self.runner and self.runner.scheduler.has_work):
-            jobs, self.waiting, self.runner, network = self.waiting, [], None, self.sampler.network
-            if not network.packed:
-                return generate_stock(network, jobs, self.temperature, self.stops, self.max_rows)
-            store = size_store(network, [request for request, _ in jobs], self.group_size, self.max_rows)
-            decoder = self.sampler.decoder_for(store, self.group_size, self.temperature)
-            scheduler = Scheduler(self.stops, store.rows, store.slots)
-            scheduler.add(jobs)
-            self.runner = _Runner(network, decoder.store, scheduler, decoder.stepper, decoder.step)
-        return self.runner.run_once() if self.runner else None
+    def extend(self, completion: Completion, request: Request) -> Completion:
+        self.completions.append(following := Completion(request.prompt, []))
+        if self.runner:
+            self.runner.extend(completion, request, following)
+        else:  # The stock path keeps nothing between turns.
+            self.waiting.append((request, [following]))
+        return following
 
+    def release(self, completion: Completion) -> None:
+        if self.runner:
+            self.runner.scheduler.release(self.runner.handed_out.pop(id(completion)))
 
-@dataclass
-class _Runner:
-    """Runs the model on what the scheduler chooses."""
-
-    network: Network
-    store: KVStore
-    scheduler: Scheduler
-    stepper: Stepper
-    step: Callable[[Bucket], None]
-
-    def __post_init__(self) -> None:
-        self.prefill_budget = micro_batch_budget([self.network], self.store.prompt_length)
-
-    def fits(self, request: Request) -> bool:
-        return len(request.prompt) <= self.store.prompt_length and request.max_new_tokens <= self.store.new_tokens
-
-    def run_once(self) -> None:
-        admitted = self.scheduler.admit()
-        prompts = [[Continuation.after(group[0].request.prompt)] for group in admitted]
-        for batch in micro_batches(prompts, self.prefill_budget, packed=True):
-            self.prefill(admitted[batch])
-        self.refill()
-        if self.scheduler.running:
-            self.decode(self.scheduler.running)
-            self.refill()
-
-    def prefill(self, groups: list[list[Stream]]) -> None:
-        prompts = pack([group[0].request.prompt for group in groups], self.network.device)
-        layout = Prefill(self.store, prompts, [group[0].slot for group in groups])
-        hidden = self.network.run(prompts.tokens, prompts.positions, layout)
-        last_places = torch.stack([path[-1] for path in prompts.paths])
-        # A whole group draws its first tokens from one hidden state.
-        uniforms = torch.tensor([[stream.uniforms[0] for stream in group] for group in groups], device=hidden.device)
-        drawn = sample(self.network.head.logits(hidden[last_places]), uniforms, self.stepper.temperature)
-        streams = [stream for group in groups for stream in group]
-        self.scheduler.record(streams, *(each.reshape(-1, 1).tolist() for each in drawn))
-
-    def decode(self, streams: list[Stream]) -> None:
-        bucket, steps = self.stepper.load(streams)
-        for _ in range(steps):
-            self.step(bucket)
-        self.scheduler.record(streams, *self.stepper.results(len(streams), steps))
-
-    def refill(self) -> None:
-        if moves := self.scheduler.refill():
-            sources, targets = torch.tensor(moves, device=self.network.device).T
-            length = max(len(self.scheduler.running[row].completion.tokens) for _, row in moves)
-            self.store.move_rows(sources, targets, length)
+    def step(self) -> list[Completion]:
+        network = self.sampler.network
+        with torch.inference_mode(), network.autocast():  # Not between steps, where an environment's code runs.
+            if self.waiting and not (self.runner and self.runner.scheduler.has_work):
+                jobs, self.waiting, self.runner = self.waiting, [], None
+                if not network.packed:
+                    generate_stock(network, jobs, self.temperature, self.stops, self.max_rows)
+                    return [each for request, group in jobs if request.may_continue for each in group]
+                store = size_store(network, [request for request, _ in jobs], self.group_size, self.max_rows)
+                scheduler = Scheduler(self.stops, store.rows, store.slots)
+                scheduler.add(jobs)
+                decoder = self.sampler.decoder_for(store, self.group_size, self.temperature)
+                self.runner = Runner(network, scheduler, decoder, self.sampler.decoder_for)
+            return self.runner.run_once() if self.runner else []

@@ -28,16 +28,18 @@ class Stepper:
             self.drawn = torch.zeros(store.rows, burst, dtype=torch.long)
             self.uniforms, self.logprobs = torch.zeros(store.rows, burst), torch.zeros(store.rows, burst)
 
-    def load(self, streams: Sequence[Stream]) -> tuple[Bucket, int]:
+    def load(self, streams: Sequence[Stream], paused: Sequence[Stream] = ()) -> tuple[Bucket, int]:
         """Put the streams in the first rows. Returns how much of the store they use, and how many steps to take."""
         table = np.zeros(self.table.shape[::-1], np.int64)
         uniforms = np.zeros(self.uniforms.shape, np.float32)
         for row, stream in enumerate(streams):
-            tokens, request = stream.completion.tokens, stream.request
-            generated_lengths = len(tokens) - 1, request.max_new_tokens - 2
-            table[row] = tokens[-1], stream.slot, stream.member, len(request.prompt), *generated_lengths
+            tokens, length = stream.completion.tokens, stream.own_length
+            last = length + stream.request.max_new_tokens - len(tokens)
+            table[row] = tokens[-1], stream.slot, stream.member, stream.prompt_length, length, last
             upcoming = stream.uniforms[len(tokens) : len(tokens) + self.burst]
             uniforms[row, : len(upcoming)] = upcoming
+        # A graph's spare rows may be theirs. What it writes there must go after all that they have stored.
+        table[len(streams) : len(streams) + len(paused), 4:] = np.array([each.own_length for each in paused])[:, None]
         _, slots, members, prompt_lengths, generated_lengths, last_lengths = table[: len(streams)].T
         row_of_member = np.zeros(self.row_of_member.shape, np.int64)
         row_of_member[slots, members] = np.arange(len(streams))
@@ -45,7 +47,7 @@ class Stepper:
             buffer.copy_(torch.from_numpy(values))
         self.step_index.zero_()
 
-        steps = min(self.burst, int((last_lengths - generated_lengths).max()) + 1)
+        steps = min(self.burst, int((last_lengths - generated_lengths).max()))
         oldest = min(int(generated_lengths.max()) + steps, self.store.new_tokens)
         return Bucket(len(streams), int(slots.max()) + 1, int(prompt_lengths.max()), oldest), steps
 

@@ -1,15 +1,16 @@
 """The KV store, and the layout that fills it with prompts.
 
 A prompt's keys and values are stored once, in a slot, and read once per step for its whole group.
-Each running completion has a row for its own.
+Each running completion has a row for its own, which an episode keeps from turn to turn.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rlhf.model.attention.interface import AttentionShape, Layer, key_dtype
 from rlhf.model.attention.packing import Pack
@@ -60,6 +61,13 @@ class KVStore:
         for layer in self.layers.values():
             for stored in vars(layer).values():
                 stored.zero_()
+
+    def grown(self, new_tokens: int) -> "KVStore":
+        """A store with longer rows, which takes over this one's contents."""
+        padding = (0, 0, 0, new_tokens - self.new_tokens)
+        for layer in self.layers.values():
+            layer.keys, layer.values = functional.pad(layer.keys, padding), functional.pad(layer.values, padding)
+        return replace(self, new_tokens=new_tokens)
 
     def move_rows(self, sources: Tensor, targets: Tensor, length: int) -> None:
         for layer in self.layers.values():

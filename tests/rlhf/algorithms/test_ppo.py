@@ -14,7 +14,8 @@ from torch.testing import assert_close
 import rlhf
 from benchmarks.gpu_check import stock_logprobs
 from benchmarks.tiny import tiny_model, tiny_tokenizer
-from rlhf.algorithms.ppo import PPO, token_advantages
+from rlhf.algorithms.ppo import PPO, rewards_per_token, token_advantages
+from rlhf.types import Completion, Episode, Trajectory
 from tests.helpers import ROOT, read_lines, without_times, write_lines
 from tests.rlhf.support import (
     SMALL,
@@ -41,9 +42,19 @@ def run_ppo(given=None, **settings):
 
 
 def test_the_score_lands_on_the_last_token_of_its_own_reply():
-    zeros = torch.zeros(5)
-    advantages = token_advantages(rlhf.PPOConfig(gae_lambda=0.5), tensor([1.0, 8]), zeros, zeros, tensor([3, 2]))
+    replies = [Trajectory(None, [Completion([1], [5] * length)], [], score) for length, score in ((3, 1), (2, 8))]
+    rewards, config = torch.cat([rewards_per_token(each, 0) for each in replies]), rlhf.PPOConfig(gae_lambda=0.5)
+    advantages = token_advantages(config, rewards, torch.zeros(5), tensor([3, 2]), tensor([False] * 2), tensor([]))
     assert advantages.tolist() == [0.25, 0.5, 1, 4, 8]
+
+
+def test_each_turn_has_its_reward_and_only_a_truncated_episode_goes_on_from_its_last_state():
+    turns = [Completion([1], [5, 2]), Completion([1, 5, 2, 9], [2])]
+    rewards = rewards_per_token(Trajectory(None, turns, [], 7, episode=Episode((0,), [2, 4])), 0.5)
+    assert rewards.tolist() == [0, 2, 4.5]
+    config, values = rlhf.PPOConfig(gamma=0.5, gae_lambda=1), torch.ones(6)
+    found = token_advantages(config, rewards.repeat(2), values, tensor([3, 3]), tensor([True, False]), tensor([8.0]))
+    assert (found + values).tolist() == [3.125, 6.25, 8.5, 2.125, 4.25, 4.5]
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])

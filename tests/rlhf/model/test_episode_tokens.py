@@ -1,0 +1,47 @@
+"""What comes between two turns, for every chat template that TRL ships, against `apply_chat_template`."""
+
+import copy
+
+import pytest
+from trl import chat_template_utils as trl
+
+from rlhf.data.example import Example
+from rlhf.data.table import ExampleTable
+from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader
+from rlhf.model.chat.coverage import cover
+from rlhf.model.chat.format import ChatFormat
+from rlhf.model.chat.turns import TurnFormat
+from rlhf.model.chat.views import ROLLOUT
+from rlhf.types import Completion
+from tests.rlhf.templates import ANSWERED, ASKED, CALLED, RESULT, TEMPLATES, TOOLS, says, tokenizer_for
+
+
+def turn_and_next_prompt(chat_format, example, message, response):
+    """The turn is what SFT would teach the model to write."""
+    stops = set(chat_format.tokenizer.convert_tokens_to_ids(chat_format.stop_tokens))
+    taught = chat_format.continuation(chat_format.turn(example, message))
+    end = next(place for place, token in enumerate(taught.tokens, 1) if token in stops)
+    turn = Completion(taught.prompt, taught.tokens[:end], finished=True)
+    between = TurnFormat(chat_format, stops).after(turn, example, [response])
+    return turn, chat_format.decode(between, special=True)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_result_follows_a_call_as_the_template_writes_it(name):
+    tokenizer = tokenizer_for(name)
+    if not trl.supports_tool_calling(tokenizer):
+        pytest.skip("It has no tools")
+    chat_format, _ = cover(ChatFormat(tokenizer), ROLLOUT, ExampleTable.of([CONVERSATION_WITH_A_CALL]))
+    tokenizer, example = chat_format.tokenizer, Example("", [ASKED], template_kwargs={"tools": TOOLS})
+    turn, between = turn_and_next_prompt(chat_format, example, CALLED, RESULT)
+    stock = tokenizer.apply_chat_template([ASKED, CALLED, RESULT], TOOLS, tokenize=False, add_generation_prompt=True)
+    ours = chat_format.decode(turn.tokens, special=True) + between
+    assert ours.partition("Zoban")[2].replace(tokenizer.eos_token, "") == stock.partition("Zoban")[2].replace(
+        tokenizer.eos_token, ""
+    )
+
+    reader = CallReader(chat_format)
+    (call,) = reader.message(turn, turn.prompt, TOOLS)["tool_calls"]
+    assert call["function"] == CALLED["tool_calls"][0]["function"]
+    answer, _ = turn_and_next_prompt(chat_format, example, ANSWERED, says("user", "Znext"))
+    assert reader.message(answer, answer.prompt, TOOLS) is None
