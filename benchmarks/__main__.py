@@ -1,14 +1,14 @@
-"""python -m benchmarks [ROW...]: run the named rows, or all of them, on an otherwise idle machine."""
+"""python -m benchmarks [ROW...]: run the named rows, or all but the GPU's, on an otherwise idle machine."""
 
 import sys
 from typing import Annotated
 
 import tyro
 
-from benchmarks import classic_rl, grpo, offline, ppo
+from benchmarks import classic_rl, grpo, offline, ppo, tools
 from benchmarks.harness import Options, compare
 
-ROWS = grpo.ROWS | offline.ROWS | ppo.ROWS | classic_rl.ROWS
+ROWS = grpo.ROWS | tools.ROWS | offline.ROWS | ppo.ROWS | classic_rl.ROWS
 
 
 def main(
@@ -19,7 +19,7 @@ def main(
     """Print each row's ratio to its peer, with both sides' rate, whole time and peak memory."""
     if unknown := set(rows) - ROWS.keys():
         sys.exit(f"There is no row {min(unknown)!r}. The rows are: {', '.join(ROWS)}.")
-    for name in rows or ROWS:
+    for name in rows or [each for each in ROWS if each != grpo.ONLY_IF_NAMED]:
         print(compare(name, ROWS[name], options), flush=True)
 
 

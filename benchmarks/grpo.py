@@ -165,8 +165,8 @@ WORKLOADS = {
 }
 
 
-# The GPU recipe's step. It is run only when it is named.
-GPU_WORKLOAD = Workload(64, 8, 512, kl_coef=0.001, lora_rank=32, model=STAND_IN, first_micro_batch=16)
+ONLY_IF_NAMED = "gpu-recipe"
+WORKLOADS[ONLY_IF_NAMED] = Workload(64, 8, 512, kl_coef=0.001, lora_rank=32, model=STAND_IN, first_micro_batch=16)
 
 
 def _row(workload: Workload) -> Row:

@@ -16,7 +16,7 @@ from classic.runtime.config import RunConfig, Settings
 from classic.runtime.help import descriptions
 from classic.runtime.run.trainer import Run
 from rlhf.model.network import Network
-from rlhf.types import Completion, Trajectory
+from rlhf.types import Completion, Episode, Trajectory
 
 INTRODUCTION = """\
 # API reference
@@ -77,6 +77,7 @@ def page() -> Iterator[str]:
         Run,
         Trajectory,
         Completion,
+        Episode,
         parts.Batch,
         parts.Engine,
         parts.OnlineTrainer,

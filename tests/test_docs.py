@@ -14,9 +14,11 @@ import classic.cli
 import classic.config
 import rlhf.cli
 import rlhf.config
+from benchmarks.tiny import tiny_tokenizer
 from classic.runtime.config import flag
 from tests.helpers import ROOT, write_lines
 from tests.rlhf.support import pairs, save_model, talkative_model, tiny_classifier
+from tests.rlhf.templates import tokenizer_for
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,9 +37,10 @@ def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def write_a_users_files():
+def write_a_users_files(with_tools):
+    tokenizer = tokenizer_for("qwen2_5") if with_tools else tiny_tokenizer()
     for name in (MODEL, "distilbert/distilgpt2"):
-        save_model(name, talkative_model(max_position_embeddings=4096))
+        save_model(name, talkative_model(max_position_embeddings=4096, vocab_size=len(tokenizer)), tokenizer)
     save_model(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", tiny_classifier("llama", ("NEGATIVE", "POSITIVE"))
     )
@@ -60,13 +63,14 @@ def run_commands(script, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, monkeypatch):
-    write_a_users_files()
+    write_a_users_files(with_tools=page.name == "agents.md")
     names = {"__name__": "__main__"}
     for language, code in blocks(page):
         if language == "sh":
             run_commands(code, monkeypatch)
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
+            monkeypatch.syspath_prepend(Path.cwd())
         else:
             exec(code, names)
 

@@ -21,7 +21,7 @@ _TOPICS = {
     "data": "data columns max_length",
     "prompt format": "prompt_suffix raw_text template_kwargs chat_template inherit_format",
     "rewards": "reward judge",
-    "tools and environments": "tools env env_kwargs max_turns tool_timeout max_response_length",
+    "tools and environments": "tools env max_turns tool_timeout max_response_length",
     "sampling": "prompts_per_step group_size max_new_tokens temperature",
     "optimisation": "steps epochs batch_size passes minibatches lr anneal_lr max_grad_norm weight_decay adam_eps",
     "evaluation": "eval_data eval_share eval_limit eval_every eval_temperature export_best keep_trained replies",
@@ -122,11 +122,9 @@ class SamplingConfig(ScoreConfig, ToolConfig):
     """The settings of the commands that write replies and score them."""
 
     env: str = ""
-    """A text environment: file.py:Class, a gymnasium id, gem:ID, or guess-the-number.
+    """A text environment: file.py:Class, a function that makes one, a gymnasium id, gem:ID, or guess-the-number.
 
     --data and --reward are then optional."""
-    env_kwargs: str = "{}"
-    """Arguments for making the environment, as JSON."""
     judge: tuple[str, ...] = ()
     """A second reward, used only in evaluation. If --reward rises and this does not, it is being gamed."""
     max_new_tokens: PositiveCount = 256

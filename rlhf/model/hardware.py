@@ -46,7 +46,7 @@ def micro_batch_budget(networks: Sequence[Network], shared_prefix: int) -> int:
     # Past these sizes matmuls get no faster, and activations fall out of a CPU's cache.
     # A second network's weights and moments leave a CPU less room for activations.
     enough = 16384 if networks[0].device.type == "cuda" else 2048 // networks[0].dtype.itemsize // len(networks)
-    return max(1, min(shared_prefix + max(enough, shared_prefix), tokens_that_fit(networks)))
+    return max(1, min(shared_prefix + max(enough, 3 * shared_prefix), tokens_that_fit(networks)))
 
 
 def _bytes_per_token(network: Network) -> float:

@@ -67,9 +67,14 @@ class Batch:
         return Batch(kept, per_row, per_token, device)
 
     def split(self, count: int) -> list["Batch"]:
-        """Up to `count` consecutive parts with about as many rows each. An empty batch gives one empty part."""
-        sizes = [len(part) for part in np.array_split(np.arange(len(self)), min(count, max(len(self), 1)))]
-        return [self.select(slice(end - size, end)) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
+        """Up to `count` consecutive parts with about as many rows each. An empty batch gives one empty part.
+
+        Episodes are sorted within each part, so that those which began alike meet in a micro-batch and share the work.
+        """
+        parts = [part.tolist() for part in np.array_split(np.arange(len(self)), min(count, max(len(self), 1)))]
+        if any(len(row) > 1 for row in self.rows):
+            parts = [sorted(part, key=lambda index: self.rows[index][-1].prompt) for part in parts]
+        return [self.select(torch.tensor(part, dtype=torch.long)) for part in parts]
 
     @cached_property
     def _offsets(self) -> np.ndarray:

@@ -20,6 +20,13 @@ def varying(completion_ids, **_):
 def noisy(completions, **_):
     return [random.random() + numpy.random.rand() + torch.rand(()).item() for _ in completions]
 
+class Game:
+    def reset(self, seed):
+        return str(seed % 10), {}
+
+    def step(self, text):
+        return str(random.randrange(100)), len(set(text)) / 6, random.random() < 0.2, random.random() < 0.2, {}
+
 def only_one_prompt(prompts, completion_ids, **_):
     return [score * (prompt == prompts[0] == "Item 3") for prompt, score in zip(prompts, varying(completion_ids))]
 """
@@ -33,6 +40,9 @@ RLHF = {
     "sft": ["rlhf", "sft", *_OFFLINE],
     "dpo": ["rlhf", "dpo", *_OFFLINE],
 }
+_EPISODES = ["--model", "tiny", "--env", "rewards.py:Game", "--lr", 0.003, "--prompts-per-step", 3]
+_EPISODES += ["--max-new-tokens", 6, "--max-turns", 4, "--eval-limit", 4]
+EPISODES = {"grpo": ["rlhf", "grpo", *_EPISODES, "--group-size", 3], "ppo": ["rlhf", "ppo", *_EPISODES]}
 
 
 def write_inputs():

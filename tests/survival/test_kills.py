@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.survival.jobs import RLHF, assert_identical
+from tests.survival.jobs import EPISODES, RLHF, assert_identical
 from tests.survival.processes import Child, command, ranks, succeed
 
 KILLS = int(os.environ.get("KILLS", "2"))
@@ -21,6 +21,7 @@ JOBS = {
     "rlhf-grpo": [*RLHF["grpo"], *_EVERY, "--reward", "rewards.py:noisy", "--passes", 2],
     "rlhf-ppo": [*RLHF["ppo"], *_EVERY, "--reward", "scorer", "--minibatches", 2],
     "rlhf-grpo-fp16": [*RLHF["grpo"], *_EVERY, "--dtype", "float16", "--lora-rank", 0],
+    "rlhf-episodes": [*EPISODES["grpo"], *_EVERY, "--dtype", "bfloat16"],
     "rlhf-reward": [*RLHF["reward"], *_EVERY],
     "rlhf-sft": [*RLHF["sft"], *_EVERY, "--lora-rank", 0],
     "rlhf-dpo": [*RLHF["dpo"], *_EVERY],

@@ -18,7 +18,7 @@ from rlhf.training.loss_scale import LossScale
 from rlhf.training.optimizer import Optimizer
 from tests.helpers import ROOT, read_lines
 from tests.rlhf.support import save_model, talkative_model, tiny_classifier
-from tests.survival.jobs import RLHF, last_checkpoint, metrics, summary, weights
+from tests.survival.jobs import EPISODES, RLHF, last_checkpoint, metrics, summary, weights
 from tests.survival.processes import LOOPBACK, Child, command, free_port, ranks, succeed
 
 # A large epsilon keeps Adam from blowing rounding up. With these micro-batches the processes' counts differ.
@@ -30,6 +30,8 @@ CASES = {
     "grpo-idle-process": [*RLHF["grpo"], "--prompts-per-step", 1, "--group-size", 2, "--minibatches", 2],
     "grpo-recomputing": [*RLHF["grpo"], "--activation-checkpointing", "--passes", 2, "--eval-every", 1],
     "grpo-tied-embeddings": [*RLHF["grpo"], "--model", "gpt2", *FULL],
+    "ppo-episodes": EPISODES["ppo"],
+    "grpo-episodes-idle-process": [*EPISODES["grpo"], "--prompts-per-step", 1],
     "ppo-separate-critic": [*RLHF["ppo"], "--reward", "scorer", *FULL],
     "ppo-stock-path": [*RLHF["ppo"], "--model", "bloom", *FULL],
     "reward-encoder": [*RLHF["reward"], "--model", "bert"],

@@ -15,7 +15,9 @@ from rlhf.types import Completion, Tokens, shared_length
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}}
 _TOOL = {"type": "function", "function": {"name": "tandem", "description": "A tool", "parameters": _PARAMETERS}}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "tandem", "arguments": {"word": "ferry"}}}
-_ASKED = Example("A conversation with a tool", [{"role": "user", "content": "?"}], template_kwargs={"tools": [_TOOL]})
+_ASKED = Example(
+    "In a conversation with a tool", [{"role": "user", "content": "?"}], template_kwargs={"tools": [_TOOL]}
+)
 _CALLED = assistant("") | {"tool_calls": [_CALL]}
 CONVERSATION_WITH_A_CALL = Example(
     _ASKED.place,

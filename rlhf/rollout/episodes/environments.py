@@ -25,16 +25,14 @@ class Transition(NamedTuple):
     is_success: bool | None
 
 
-def factory_of(source: EnvironmentSource, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def factory_of(source: EnvironmentSource) -> Callable[[], Any]:
     if isinstance(source, str):
         source = _named(source)
     if not inspect.isclass(source) and hasattr(source, "step"):
-        if arguments:
-            raise UserError("--env-kwargs cannot be applied to an environment that has been made already.")
         return partial(copy.deepcopy, source)
     if not callable(source):
         raise UserError(f"--env should have `reset` and `step`, or make something that has, but is {brief(source)}.")
-    return partial(source, **arguments)
+    return source
 
 
 def _named(name: str) -> Callable[..., Any]:
@@ -45,20 +43,20 @@ def _named(name: str) -> Callable[..., Any]:
     return partial(_make_gem, name.removeprefix("gem:")) if name.startswith("gem:") else partial(_make_gymnasium, name)
 
 
-def _make_gem(name: str, **arguments: Any) -> Any:
+def _make_gem(name: str) -> Any:
     try:
         import gem
     except ImportError as error:
         raise UserError(f"GEM does not load: {first_line(error)}. Install it with: pip install gem-llm") from None
-    return gem.make(name, **arguments)
+    return gem.make(name)
 
 
-def _make_gymnasium(name: str, **arguments: Any) -> Any:
+def _make_gymnasium(name: str) -> Any:
     import gymnasium
 
     make_importable(name)
     try:
-        return gymnasium.make(name, disable_env_checker=True, **arguments)  # It would hold text to the spaces.
+        return gymnasium.make(name, disable_env_checker=True)  # It would hold text to the spaces.
     except gymnasium.error.UnregisteredEnv:
         raise UserError(
             f"--env {name} should be file.py:Class, a gymnasium id, gem:ID, or one of: {', '.join(BUNDLED)}."

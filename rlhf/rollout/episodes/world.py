@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from classic.runtime.config import json_object
 from classic.runtime.errors import RunStopped, UserError
 from classic.runtime.logging.terminal import name_of
 from classic.runtime.system.seeding import GlobalGenerators
@@ -19,9 +18,8 @@ from rlhf.config import ToolConfig
 from rlhf.data.cells import brief, is_blank
 from rlhf.data.columns import listing
 from rlhf.data.example import Example
-from rlhf.data.table import ExampleTable
 from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader
-from rlhf.model.chat.coverage import cover
+from rlhf.model.chat.coverage import Forms
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.views import ROLLOUT
 from rlhf.rewards.user_code import as_future, describe_error, fingerprint_of, load_callable
@@ -73,7 +71,7 @@ class World:
         if env is not None and factory:
             raise UserError("Give either env or environment_factory, and not both.")
         if env is not None:
-            factory = factory_of(env, json_object("env_kwargs", getattr(config, "env_kwargs", "{}")))
+            factory = factory_of(env)
         factories = dict(factory) if isinstance(factory, Mapping) else {None: factory} if factory else {}
         return cls(config, tools, factories, is_stepped=env is not None) if tools or factories else None
 
@@ -103,7 +101,10 @@ class World:
             return own
         if not own.is_chat:
             raise UserError("Tools need a chat template. Leave out --raw-text, or give one with --chat-template.")
-        chat_format, _ = cover(own, ROLLOUT, ExampleTable.of([CONVERSATION_WITH_A_CALL]))
+        (forms := Forms(own, ROLLOUT)).add(CONVERSATION_WITH_A_CALL)
+        chat_format, findings = forms.best_template()
+        if problem := next(iter(findings.values())).problem:
+            raise UserError(f"{problem} Give a template that has tools with --chat-template.")
         CallReader(chat_format)  # It refuses a template whose calls it cannot read, before any weights are loaded.
         return chat_format
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 from trl import chat_template_utils as trl
 
+from classic.runtime.errors import UserError
 from rlhf.data.example import Example
 from rlhf.data.table import ExampleTable
 from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader
@@ -31,6 +32,10 @@ def test_a_result_follows_a_call_as_the_template_writes_it(name):
     tokenizer = tokenizer_for(name)
     if not trl.supports_tool_calling(tokenizer):
         pytest.skip("It has no tools")
+    if name.startswith("deepseekv3"):  # These show calls and results, but not the list of tools.
+        with pytest.raises(UserError, match=r"leaves out the tools|refuses this row"):
+            cover(ChatFormat(tokenizer), ROLLOUT, ExampleTable.of([CONVERSATION_WITH_A_CALL]))
+        return
     chat_format, _ = cover(ChatFormat(tokenizer), ROLLOUT, ExampleTable.of([CONVERSATION_WITH_A_CALL]))
     tokenizer, example = chat_format.tokenizer, Example("", [ASKED], template_kwargs={"tools": TOOLS})
     turn, between = turn_and_next_prompt(chat_format, example, CALLED, RESULT)
@@ -40,8 +45,30 @@ def test_a_result_follows_a_call_as_the_template_writes_it(name):
         tokenizer.eos_token, ""
     )
 
-    reader = CallReader(chat_format)
+    try:
+        reader = CallReader(chat_format)
+    except UserError:  # Such a model's own tokenizer has to bring a parser, for TRL too.
+        with pytest.raises(ValueError, match="Unrecognized chat template"):
+            trl.add_response_schema(copy.copy(tokenizer_for(name)))
+        return
     (call,) = reader.message(turn, turn.prompt, TOOLS)["tool_calls"]
     assert call["function"] == CALLED["tool_calls"][0]["function"]
     answer, _ = turn_and_next_prompt(chat_format, example, ANSWERED, says("user", "Znext"))
     assert reader.message(answer, answer.prompt, TOOLS) is None
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_observation_follows_a_reply_as_the_template_writes_it(name):
+    tokenizer, observation = tokenizer_for(name), says("user", "Znext")
+    example = Example("", [ASKED], conversational=True)
+    chat_format, _ = cover(ChatFormat(tokenizer), ROLLOUT, ExampleTable.of([example]))
+    turn, between = turn_and_next_prompt(chat_format, example, ANSWERED, observation)
+    stock = chat_format.tokenizer.apply_chat_template(
+        [ASKED, ANSWERED, observation], tokenize=False, add_generation_prompt=True
+    )
+    # A model may end its turn with a token that the template does not keep in the history.
+    assert between.endswith(stock.partition("Znext")[2])
+    ours, expected = (
+        each.partition("Zanswer")[2] for each in (chat_format.decode(turn.tokens, special=True) + between, stock)
+    )
+    assert expected in (ours, ours.replace(chat_format.decode(turn.tokens[-1:], special=True), "", 1))

@@ -140,12 +140,12 @@ def test_eval_plays_the_runs_own_held_out_starts(capsys):
     assert [each["completion"] for each in read_lines("replies.jsonl")] == [each["completion"] for each in logged]
 
 
-def test_a_gymnasium_id_with_arguments():
+def test_a_gymnasium_id_keeps_its_arguments_and_its_time_limit():
     class Registered(GuessTheNumber, gymnasium.Env):
         pass
 
-    gymnasium.register("Registered-v0", Registered, max_episode_steps=2)
-    trainer = grpo_trainer(playing("Registered-v0"), env_kwargs='{"highest": 10000}')
+    gymnasium.register("Registered-v0", Registered, max_episode_steps=2, kwargs={"highest": 10000})
+    trainer = grpo_trainer(playing("Registered-v0"))
     first = trainer.rollout()[0][0]
     assert "0 to 10000" in first.example.prompt[0]["content"]
     assert (len(first.turns), bool(first.episode.unfinished_state)) == (2, True)
