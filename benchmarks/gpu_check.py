@@ -43,6 +43,7 @@ COMPILED_FAMILY = "gemma2"
 TRAINERS: dict[str, tuple[Callable[..., Any], Any, dict[str, Any]]] = {
     "grpo": (rlhf.grpo, rlhf.GRPOConfig, {"max_new_tokens": 24}),
     "gspo": (rlhf.grpo, rlhf.GRPOConfig, {"max_new_tokens": 24, "variant": "gspo", "passes": 2, "lora_rank": 0}),
+    "episodes": (rlhf.grpo, rlhf.GRPOConfig, {"max_new_tokens": 24, "env": "guess-the-number"}),
     "ppo": (rlhf.ppo, rlhf.PPOConfig, {"max_new_tokens": 24}),
     "reward": (rlhf.reward, rlhf.RewardConfig, {}),
     "sft": (rlhf.sft, rlhf.SFTConfig, {"lora_rank": 0, "batch_size": 64}),

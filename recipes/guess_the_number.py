@@ -16,7 +16,7 @@ SETTINGS: dict[str, Any] = {
     "max_new_tokens": 4,
     "prompts_per_step": 10,
     "group_size": 6,
-    "steps": 40,
+    "steps": 48,
     "lr": 3e-4,
     "anneal_lr": True,
     "kl_coef": 0.0,

@@ -1,6 +1,7 @@
 """What a model is asked to do: answer prompts for a reward, or play episodes with tools or in an environment."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rlhf.config import SamplingConfig
@@ -30,13 +31,14 @@ class Task:
         """Refuse rows that could not be played or scored."""
         self.rewards.check(self._checked(rows))
         if self.judge and judged:
-            self.judge.check(judged)
+            self.judge.check(self._checked([judged]))
 
     def _checked(self, tables: Iterable[ExampleTable]) -> Iterator[Example]:
         for example in (example for table in tables for example in table):
             if self.world:
                 self.world.check(example)
-            yield example
+            # With a reply of the form that episodes have, a reward model can tell whether its template shows them.
+            yield replace(example, replies=(self.world.sample_reply,)) if self.world else example
 
     def rendered(
         self, chat_format: ChatFormat, context_length: int, *tables: ExampleTable

@@ -10,6 +10,7 @@ from transformers.utils import get_json_schema
 
 from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import name_of
+from classic.runtime.system.signals import interruptible
 from rlhf.rewards.user_code import as_future
 
 Tool = Callable[..., Any]
@@ -58,7 +59,10 @@ class Toolbox:
         def run_all() -> list[Result]:
             return [self._run(call["function"]["name"], call["function"]["arguments"]) for call in calls]
 
-        return _in_thread(run_all) if self.timeout else as_future(run_all())
+        if self.timeout:
+            return _in_thread(run_all)
+        with interruptible("A tool"):
+            return as_future(run_all())
 
     def _run(self, name: str, arguments: Mapping[str, Any]) -> Result:
         if name not in self.tools:

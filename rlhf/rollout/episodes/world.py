@@ -17,7 +17,7 @@ from classic.runtime.system.signals import interruptible
 from rlhf.config import ToolConfig
 from rlhf.data.cells import brief, is_blank
 from rlhf.data.columns import listing
-from rlhf.data.example import Example
+from rlhf.data.example import Example, Message, assistant
 from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader
 from rlhf.model.chat.coverage import Forms
 from rlhf.model.chat.format import ChatFormat
@@ -115,6 +115,12 @@ class World:
                 self._idle[name].append(scene.environment)
         self._lent = []
         return [self._scene(example, seed) for example, seed in starts]
+
+    @property
+    def sample_reply(self) -> list[Message]:
+        """Several turns, as an episode's are."""
+        calling, stepping = CONVERSATION_WITH_A_CALL.prompt[1:], [assistant("Hello"), {"role": "user", "content": "On"}]
+        return [*calling * bool(self.tool_names), *stepping * self.is_stepped, assistant("Goodbye")]
 
     def check(self, example: Example) -> None:
         """Refuse a row that names an environment or a tool that there is not."""

@@ -11,7 +11,7 @@ import rlhf
 from benchmarks.tiny import tiny_model, tiny_tokenizer
 from tests.helpers import read_lines
 from tests.rlhf.rollout.scripted import script_turns
-from tests.rlhf.support import grpo_trainer, save_model, watch_gradients
+from tests.rlhf.support import grpo_trainer, save_model, tiny_classifier, watch_gradients
 from tests.rlhf.templates import tokenizer_for
 
 TOKENIZER = tokenizer_for("qwen2_5")
@@ -249,6 +249,11 @@ def test_a_run_reports_its_tools_and_warns_of_one_that_always_fails(monkeypatch)
     assert "every call of act failed" in " ".join(run.summary["warnings"])
     assert "[tool] 5" in read_lines("run/evaluation/after.jsonl")[0]["completion"]
     assert all(text in (run.path / "report.html").read_text() for text in ("[tool] 5", "errors/act"))
+
+
+def test_a_reward_model_that_would_not_see_the_calls_is_refused():
+    with pytest.raises(rlhf.UserError, match="leaves out the tool calls"):
+        rollout(given(add, reward=save_model("scorer", tiny_classifier())))
 
 
 def test_chat_calls_tools(monkeypatch, capsys):

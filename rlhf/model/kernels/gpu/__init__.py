@@ -3,6 +3,7 @@
 They compute in fp32 and use no atomics, so their results repeat exactly.
 """
 
+import os
 from functools import cache
 from importlib.util import find_spec
 
@@ -25,6 +26,7 @@ def runs_on(device: torch.device) -> bool:
     """Triton supports compute capability 8 and later, which leaves out the T4."""
     if device.type != "cuda" or not _HAS_TRITON or torch.cuda.get_device_capability(device)[0] < 8:
         return False
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is left to its default.
     try:
         swiglu(*torch.ones(2, 1, 16, device=device))
     except Exception as error:  # It needs a C compiler and Python's headers.
