@@ -62,6 +62,8 @@ class Episode:
     """The one that no turn answered."""
     unfinished_state: Tokens | None = None
     """If an environment's episode was truncated and not terminated, the prompt that a further turn would have had."""
+    member: int = 0
+    """Its place in its group."""
     environment: Any = None
     """The object that it was played in, until it has been scored."""
 

@@ -60,6 +60,8 @@ class Example:
     """Whether the prompt ends with the start of the assistant's message, which a reply continues."""
     suffix: str = ""
     """What --prompt-suffix has added to the user's last message."""
+    has_prompt: bool = True
+    """False for a row that only an environment can make a prompt of. `prompt` then just tells the rows apart."""
 
     def answered(self, reply: list[Message]) -> list[Message]:
         if not self.prefilled:

@@ -11,7 +11,7 @@ from rlhf.data.example import Example, Kind
 from rlhf.data.layouts import usual_rows
 from rlhf.data.shapes import RowReader, kind_of
 from rlhf.data.sources import DataSource, Split, find_splits
-from rlhf.data.starts import starts_in
+from rlhf.data.starts import read_starts
 from rlhf.data.table import ExampleTable
 from rlhf.data.tally import Tally
 
@@ -46,7 +46,7 @@ def read_test_rows(config: DataConfig, kind: Kind, data: DataSource | None = Non
 
 
 def read_table(split: Split, kind: Kind, config: DataConfig) -> ExampleTable:
-    return ExampleTable.of(starts_in(split, config) if kind == "starts" else _examples(split, kind, config))
+    return read_starts(split, config) if kind == "starts" else ExampleTable.of(_examples(split, kind, config))
 
 
 def _examples(split: Split, kind: Kind | None, config: DataConfig, keep_all: bool = False) -> Iterator[Example]:

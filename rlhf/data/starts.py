@@ -2,20 +2,39 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import note
+from classic.runtime.verdict import FEWEST_UNITS
 from rlhf.config import DataConfig
-from rlhf.data.cells import as_text, brief, is_blank
+from rlhf.data.cells import brief, is_blank
 from rlhf.data.columns import Columns, listing
 from rlhf.data.example import Example
-from rlhf.data.messages import as_messages
+from rlhf.data.shapes import RowReader
 from rlhf.data.sources import Split
 from rlhf.data.table import ExampleTable
+from rlhf.data.tally import Tally
 
 
-def starts_in(split: Split, config: DataConfig) -> Iterator[Example]:
-    """A row needs no prompt. One that has none goes by all of its cells, when rows are held out."""
+def read_starts(split: Split, config: DataConfig) -> ExampleTable:
+    """Rows are held out by their prompts, as ever. Where those are absent or hardly differ, all of a row counts."""
+    table = ExampleTable.of(_starts(split, config))
+    if len(np.unique(table.prompt_keys)) >= FEWEST_UNITS:
+        return table
+    return replace(table, keys=ExampleTable.of(_without_prompt(each.place, each.columns) for each in table).keys)
+
+
+def seeded_starts(name: str, count: int, config: DataConfig) -> ExampleTable:
+    """Rows with nothing in them, for an environment that makes up its own starts."""
+    places = (f"{name} {number}" for number in range(1, count + 1))
+    return ExampleTable.of(_without_prompt(place, {}).with_suffix(config.prompt_suffix) for place in places)
+
+
+def _starts(split: Split, config: DataConfig) -> Iterator[Example]:
     columns, count = Columns(config.columns), 0
     seen: dict[str, None] = {}
     for place, given in split.rows():
@@ -24,21 +43,31 @@ def starts_in(split: Split, config: DataConfig) -> Iterator[Example]:
                 raise UserError(f"a row should be an object with named columns, but this is {brief(given)}.")
             if all(map(is_blank, given.values())):
                 continue
-            row = dict(given) | dict(zip(columns.names(tuple(given)), given.values(), strict=True))
-            if is_blank(cell := row.get("prompt")):
-                cell = json.dumps(row, default=str, skipkeys=True)
-            messages = as_messages(cell, "prompt") or [{"role": "user", "content": as_text(cell, "prompt")}]
+            example = _start(place, given, columns)
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         count, seen = count + 1, seen | dict.fromkeys(given)
-        yield Example(place, messages, columns=row, conversational=True).with_suffix(config.prompt_suffix)
+        yield example.with_suffix(config.prompt_suffix)
     if not count:
         raise UserError(f"{split.name} has no usable rows: it is empty.")
     note(f"{split.name}: {count:,} rows for the environment's reset, with the columns {listing(seen)}.")
 
 
-def seeded_starts(name: str, count: int, config: DataConfig) -> ExampleTable:
-    """Rows with nothing in them, for an environment that makes up its own starts."""
-    places = (f"{name} {number}" for number in range(1, count + 1))
-    examples = (Example(place, [{"role": "user", "content": place}], conversational=True) for place in places)
-    return ExampleTable.of(each.with_suffix(config.prompt_suffix) for each in examples)
+def _start(place: str, given: Mapping[str, Any], columns: Columns) -> Example:
+    renamed = dict(zip(columns.names(tuple(given)), given.values(), strict=True))
+    row = dict(given) | renamed
+    try:
+        example = next(RowReader(renamed, place, "prompts", columns, Tally(), keep_all=True).examples())
+    except UserError:
+        if not is_blank(row.get("prompt")):
+            raise
+        return _without_prompt(place, row)
+    return replace(example, columns=row, conversational=True)
+
+
+def _without_prompt(place: str, row: dict[str, Any]) -> Example:
+    identity = [{"role": "user", "content": json.dumps(row, default=str, skipkeys=True) if row else place}]
+    system = (
+        [{"role": "system", "content": row["system"]}] if row.get("system") and isinstance(row["system"], str) else []
+    )
+    return Example(place, system + identity, columns=row, conversational=True, has_prompt=False)

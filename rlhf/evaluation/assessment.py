@@ -10,9 +10,9 @@ from classic.runtime.statistics import mean_interval
 from classic.runtime.verdict import BETTER, WORSE, Comparison, column, compare
 from rlhf.rewards.mix import mean
 
-SUCCESS = "success_rate"
+SUCCESS, RETURN = "success_rate", "reward/return"
 # What a verdict rests on. A reward that was trained on may have been gamed, so it comes last.
-DECIDING = ("judge", "accuracy", SUCCESS, "reward")
+DECIDING = ("judge", "accuracy", SUCCESS, RETURN, "reward")
 TEXTS = ("prompt", "completion")
 _WITH_ROOM = "with_room_to_finish"
 
@@ -27,7 +27,7 @@ def scores_of(name: str, *evaluations: Rows) -> list[list[float | None]]:
 
 def metrics_of(rows: Rows) -> dict[str, float | None]:
     """The mean of every number in the rows."""
-    names = [name for name in rows[0] if name not in (*TEXTS, "completion_ids", "seed", _WITH_ROOM)]
+    names = [name for name in rows[0] if name not in (*TEXTS, "completion_ids", "seed", "member", _WITH_ROOM)]
     metrics = {name: mean(*scores_of(name, rows)) for name in names}
     if metrics.get(SUCCESS, 0) is None:
         del metrics[SUCCESS]
@@ -65,7 +65,8 @@ def with_room_to_finish(before: Rows, after: Rows, finish: Callable[[list[int]],
 def compare_replies(before: Rows, after: Rows, prompts: Sequence[int] | np.ndarray) -> list[Comparison]:
     found: list[Comparison] = []
     for name in DECIDING:
-        found += compare(name, *_fair_scores(before, after, name), "prompts", prompts)
+        if name != RETURN or len({*column(before, name), *column(after, name)}) > 1:  # Or other rewards are the task.
+            found += compare(name, *_fair_scores(before, after, name), "prompts", prompts)
     old, new = ([float(None not in (row["reward"], row.get("judge", 0))) for row in rows] for rows in (before, after))
     (scored,) = compare("scored_rate", old, new, "prompts", prompts)
     return {WORSE: [scored, *found], BETTER: [*found, scored]}.get(scored.outcome, found)

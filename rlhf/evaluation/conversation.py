@@ -80,7 +80,11 @@ class Speaker:
 
         with self._session() as session:
             play(session, [(request, [player])], show)
-        self._remember(text, player.messages, player.turns[-1].finished and "tool_calls" not in player.messages[-1])
+        as_text = player.rules.turn_format.as_text
+        messages = [
+            each | {"content": as_text(each["content"])} if each["role"] == "tool" else each for each in player.messages
+        ]
+        self._remember(text, messages, player.turns[-1].finished and "tool_calls" not in player.messages[-1])
 
     def _session(self) -> AbstractContextManager[Session]:
         return self.sampler.open(1, self.config.temperature, stop_tokens(self.network, self.chat_format.tokenizer))

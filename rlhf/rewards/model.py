@@ -101,7 +101,7 @@ class ModelReward(Reward):
     def __call__(self, replies: Sequence[Trajectory], state: TrainerState) -> list[float | None]:
         """The one output, or the named one: a probability, unless it is a regression. None for too long a text."""
         network = self.scorer.network
-        sequences = [self.chat_format.scored_text(reply.example, reply.messages) for reply in replies]
+        sequences = [self._tokens_of(reply) for reply in replies]
         limit = min(network.context_length, self.chat_format.tokenizer.model_max_length)
         order = [index for index, tokens in enumerate(sequences) if len(tokens) <= limit]
         if too_long := len(replies) - len(order):
@@ -112,6 +112,16 @@ class ModelReward(Reward):
         found = within_memory(lambda: self._scores(texts), self.batcher.shrink, f"{self.name} cannot read one reply.")
         by_index = dict(zip(order, found, strict=True))
         return [by_index.get(index) for index in range(len(replies))]
+
+    def _tokens_of(self, reply: Trajectory) -> Tokens:
+        example, messages = reply.example, reply.messages
+        if reply.episode:  # What a tool or an environment says must not pass for a turn of its own.
+            as_text = self.chat_format.without_control_tokens
+            prompt, messages = (
+                [each | {"content": as_text(each["content"])} for each in part] for part in (example.prompt, messages)
+            )
+            example = replace(example, prompt=prompt)
+        return self.chat_format.scored_text(example, messages)
 
     def _scores(self, texts: list[Tokens]) -> list[float]:
         scores = []

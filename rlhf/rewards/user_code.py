@@ -20,6 +20,7 @@ from classic.runtime.run.trust import remember
 from rlhf.data.columns import listing
 
 _MODULE_PREFIX = "user_file_"
+_STARTING_THE_LOOP = threading.Lock()
 
 
 def load_callable(spec: str, flag: str) -> Callable[..., Any]:
@@ -65,7 +66,9 @@ def as_future(result: Any, timeout: float | None = None) -> Future[Any]:
     """What a plain or an async function has returned. A coroutine is started, and is cancelled after `timeout`."""
     future: Future[Any] = Future()
     if inspect.isawaitable(result):
-        asyncio.run_coroutine_threadsafe(_settle(future, result, timeout), _event_loop())
+        with _STARTING_THE_LOOP:  # Tools come here from many threads at once.
+            loop = _event_loop()
+        asyncio.run_coroutine_threadsafe(_settle(future, result, timeout), loop)
     else:
         future.set_result(result)
     return future

@@ -26,13 +26,13 @@ class Request:
     seed: tuple[int, ...] = (0,)
     may_continue: bool = False
     """Whether its completions keep their keys and values when they end, until they are extended or released."""
-    first_member: int = 0
-    """Where it stands for a part of a group, the place in that group of its first completion."""
+    skipped_draws: int = 0
+    """Where it stands for one member of a group, how many of the seed's draws belong to the members before."""
 
     def uniforms(self, count: int) -> np.ndarray:
         """One number in [0, 1) for every token of every completion. → [count, max_new_tokens]."""
-        shape = self.first_member + count, self.max_new_tokens
-        return np.random.default_rng(self.seed).random(shape, dtype=np.float32)[self.first_member :]
+        draws = np.random.default_rng(self.seed).random(self.skipped_draws + count * self.max_new_tokens, np.float32)
+        return draws[self.skipped_draws :].reshape(count, self.max_new_tokens)
 
     @classmethod
     def within(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rlhf.config import SamplingConfig
+from rlhf.config import OnlineConfig, SamplingConfig
 from rlhf.data.example import Example, Kind
 from rlhf.data.table import ExampleTable
 from rlhf.distributed.processes import Distributed
@@ -35,10 +35,10 @@ class Task:
 
     def _checked(self, tables: Iterable[ExampleTable]) -> Iterator[Example]:
         for example in (example for table in tables for example in table):
-            if self.world:
-                self.world.check(example)
             # With a reply of the form that episodes have, a reward model can tell whether its template shows them.
-            yield replace(example, replies=(self.world.sample_reply,)) if self.world else example
+            yield (
+                replace(world.with_tools(example), replies=(world.sample_reply,)) if (world := self.world) else example
+            )
 
     def rendered(
         self, chat_format: ChatFormat, context_length: int, *tables: ExampleTable
@@ -49,9 +49,15 @@ class Task:
             return chat_format, list(tables)
         chat_format, kept = cover(chat_format, ROLLOUT, *tables)
         if self.kind == "prompts":
-            check_prompts_fit((example for table in kept for example in table), chat_format, context_length)
+            examples = (example for table in kept for example in table)
+            check_prompts_fit(
+                map(self.world.with_tools, examples) if self.world else examples, chat_format, context_length
+            )
         return chat_format, kept
 
     def collector(self, network: Network, chat_format: ChatFormat, distributed: Distributed) -> Collector:
         parts = network, chat_format, self.rewards, self.judge, distributed, self.config.max_new_tokens
-        return EpisodeCollector(*parts, world=self.world) if self.world else Collector(*parts)
+        if not self.world:
+            return Collector(*parts)
+        per_step = self.config.prompts_per_step * self.config.group_size if isinstance(self.config, OnlineConfig) else 0
+        return EpisodeCollector(*parts, world=self.world, most_environments=max(per_step, 64))

@@ -1,6 +1,7 @@
 """Fill the page's template. Everything put into it is escaped."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cache
 
@@ -35,6 +36,11 @@ def render(families: Sequence[Family]) -> str:
 
 
 def _excerpt(text: str) -> str:
+    """An episode's messages are shortened one by one, so that every turn is shown."""
+    return "".join(map(_shortened, re.split(r"(?=\n\n\[(?:assistant|tool|user)\] )", text)))
+
+
+def _shortened(text: str) -> str:
     if (extra := len(text) - MOST_CHARACTERS) > 0:
         half = MOST_CHARACTERS // 2
         text = f"{text[:half]}\n[{extra:,} characters left out]\n{text[-half:]}"

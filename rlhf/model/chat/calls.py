@@ -51,15 +51,20 @@ class CallReader:
         before_name = call.text[: call.text.index("tandem", len(call.prompt))]
         pieces, others = (TAG_OR_CHARACTER.findall(text[len(call.prompt) :]) for text in (before_name, answer))
         own = pieces[shared_length(pieces, others) :]
-        self._opener = next((piece for piece in own if len(piece) > 1 and piece not in others), "".join(own).strip())
+        self._tag = next((piece for piece in own if len(piece) > 1 and piece not in others), "")
+        self._start = "".join("".join(own).split())
 
     def message(self, turn: Completion, prefix: Tokens, tools: list[dict[str, Any]]) -> Message | None:
         """The turn with its `tool_calls`, or None if it calls nothing. `prefix` is the end of its prompt."""
-        if self._opener not in self.chat_format.decode(turn.tokens, special=True).rpartition("</think>")[2]:
+        text = self.chat_format.decode(turn.tokens, special=True).rpartition("</think>")[2]
+        if self._tag not in text:
             return None
-        if not (message := self._parse(prefix, turn.tokens, tools)).get("tool_calls"):
+        with suppress(MalformedCall):
+            if (message := self._parse(prefix, turn.tokens, tools)).get("tool_calls"):
+                return message
+        if self._tag or "".join(text.split()).startswith(self._start):
             raise MalformedCall
-        return message
+        return None
 
     def _parse(self, prefix: Tokens, tokens: Tokens, tools: list[dict[str, Any]]) -> Message:
         try:

@@ -236,6 +236,17 @@ class ChatFormat:
     def _special_tokens(self) -> dict[int, str]:
         return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
+    @cached_property
+    def control_token(self) -> re.Pattern[str]:
+        """Matches the first character of any. Qwen's `</tool_response>` is one, though it is not marked as special."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        tags = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
+        return re.compile(f"(?={'|'.join(map(re.escape, tags)) or '(?!)'}).", re.DOTALL)
+
+    def without_control_tokens(self, text: str, mark: str = "\N{ZERO WIDTH SPACE}") -> str:
+        """Put a mark inside each spelling of one."""
+        return self.control_token.sub(lambda start: start[0] + mark, text)
+
     def encode(self, text: str, raw: bool) -> Tokens:
         """Token ids with one BOS: the chat template's own, or for raw text the tokenizer's."""
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

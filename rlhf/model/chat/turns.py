@@ -1,6 +1,5 @@
 """The tokens of an episode. Sampled ids are only ever appended to, since rendering them again would change them."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +20,7 @@ class TurnFormat:
 
     def as_text(self, text: str) -> str:
         """Mark text from a tool or an environment, so that it cannot spell a control token such as an end of turn."""
-        return self._control_token.sub(lambda start: start[0] + _BREAK, text)
+        return self.chat_format.without_control_tokens(text, _BREAK)
 
     def opening(self, example: Example) -> Tokens:
         opening = self.chat_format.opening(example)
@@ -41,7 +40,7 @@ class TurnFormat:
         else:  # It may have stopped with another token than the template's, or, as GLM does, with the next speaker's.
             text = text.removeprefix(sampled) if expected == sampled else expected + text
         # After a control token, as it will be, since some tokenizers treat the very start of a text differently.
-        anchor = sampled if self._control_token.match(sampled) else self.chat_format.tokenizer.eos_token
+        anchor = sampled if self.chat_format.control_token.match(sampled) else self.chat_format.tokenizer.eos_token
         return self._encode(anchor + text)[len(self._encode(anchor)) :]
 
     def _around_end_of_turn(self, example: Example, responses: list[Message]) -> tuple[str, str]:
@@ -72,11 +71,4 @@ class TurnFormat:
     @cached_property
     def _stop_texts(self) -> list[str]:
         texts = (self.chat_format.decode([token], special=True) for token in sorted(self.stops))
-        return [text for text in texts if self._control_token.match(text)]
-
-    @cached_property
-    def _control_token(self) -> re.Pattern[str]:
-        """Matches the first character of any. Qwen's `</tool_response>` is one, though it is not marked as special."""
-        added = self.chat_format.tokenizer.added_tokens_decoder.values()
-        tags = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
-        return re.compile(f"(?={'|'.join(map(re.escape, tags)) or '(?!)'}).", re.DOTALL)
+        return [text for text in texts if self.chat_format.control_token.match(text)]

@@ -56,18 +56,18 @@ def scored_texts(chat_format: ChatFormat, example: Example) -> Unit:
 
 def which_fit(examples: Iterable[Example], length_of: Callable[[Example], int], limit: int) -> Iterator[bool]:
     """Whether each example has at most `limit` tokens. A token is at least a byte, so few need tokenising."""
-    # The length of one example bounds what the template adds to any other with the same roles.
-    overheads: dict[tuple[str, ...], int] = {}
+    # The length of one example bounds what the template adds to any other with the same roles and arguments.
+    overheads: dict[tuple[object, ...], int] = {}
     for example in examples:
         conversations = [example.prompt + reply for reply in example.replies or ([],)]
-        if example.template_kwargs or any(len(message) > 2 for each in conversations for message in each):
-            yield length_of(example) <= limit  # Tools and calls can be written at any length.
+        if any(len(message) > 2 for each in conversations for message in each):
+            yield length_of(example) <= limit  # Calls can be written at any length.
             continue
-        roles = tuple(message["role"] for each in conversations for message in each)
-        if roles not in overheads:
-            overheads[roles] = length_of(example)
+        form = (hash(repr(example.template_kwargs)), *(message["role"] for each in conversations for message in each))
+        if form not in overheads:
+            overheads[form] = length_of(example)
         size = max(sum(len(message["content"].encode()) for message in each) for each in conversations)
-        yield size + overheads[roles] <= limit or length_of(example) <= limit
+        yield size + overheads[form] <= limit or length_of(example) <= limit
 
 
 def check_prompts_fit(examples: Iterable[Example], chat_format: ChatFormat, context_length: int) -> None:

@@ -110,8 +110,10 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
     """The most rows that fit the budget."""
     prompt_length = max(len(request.prompt) for request in requests)
     new_tokens = max(request.max_new_tokens for request in requests)
-    if any(request.may_continue for request in requests):  # Room for a few turns. The store grows for more.
+    growth = 0
+    if any(request.may_continue for request in requests):  # Room for a few turns now, and a budget for several more.
         new_tokens = min(2 * new_tokens + 128, network.context_length)
+        growth = min(2 * new_tokens, network.context_length - new_tokens)
     if network.device.type == "cuda":
         # Few sizes, so that most rollouts can reuse the last one's graphs. cuBLAS is fastest on aligned ones.
         prompt_length, new_tokens = prompt_length + -prompt_length % 256, new_tokens + -new_tokens % 16
@@ -119,7 +121,7 @@ def size_store(network: Network, requests: Sequence[Request], group_size: int, m
     # A group of one has no straggler, and its spare slots only let several prompts be prefilled together.
     slots_per_row = min(1.5 / group_size, 1.125)
     token_bytes = bytes_per_token(network.attention_shapes, network.dtype, network.device)
-    row_bytes = token_bytes * (new_tokens + slots_per_row * prompt_length)
+    row_bytes = token_bytes * (new_tokens + growth + slots_per_row * prompt_length)
     rows = max(1, min(max_rows, len(requests) * group_size, int(kv_budget(network) / row_bytes)))
     return KVStore(min(len(requests), math.ceil(rows * slots_per_row)), prompt_length, rows, new_tokens)
 

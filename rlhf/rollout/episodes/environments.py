@@ -47,7 +47,9 @@ def _make_gem(name: str) -> Any:
     try:
         import gem
     except ImportError as error:
-        raise UserError(f"GEM does not load: {first_line(error)}. Run: pip install --ignore-requires-python gem-llm") from None
+        raise UserError(
+            f"GEM does not load: {first_line(error)}. Run: pip install --ignore-requires-python gem-llm"
+        ) from None
     return gem.make(name)
 
 

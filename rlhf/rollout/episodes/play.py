@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,6 +37,8 @@ class Rules:
     calls: CallReader | None
     context_length: int
     max_new_tokens: int
+    room: int = 0
+    """More tokens for each turn, for a model that is given room to finish."""
 
     @classmethod
     def of(cls, world: World, network: Network, chat_format: ChatFormat, max_new_tokens: int) -> "Rules":
@@ -64,7 +67,9 @@ class Player:
             "out_of_turns",
             "out_of_context",
         ]
-        self.episode = Episode(self.seed, counts=dict.fromkeys(counts, 0), environment=self.scene.environment)
+        self.episode = Episode(
+            self.seed, member=self.member, counts=dict.fromkeys(counts, 0), environment=self.scene.environment
+        )
         self._latest_context: Tokens = []
         self._is_calling = False
 
@@ -76,7 +81,8 @@ class Player:
                 f"{self.scene.example.place}: with its tools and first observation, the prompt has {len(prompt):,} "
                 f"tokens, which leaves no room to answer in the model's context of {rules.context_length:,}."
             )
-        return replace(self._request(prompt, self.seed), first_member=self.member)
+        per_member = Request.within(rules.context_length, prompt, rules.max_new_tokens).max_new_tokens
+        return replace(self._request(prompt, self.seed), skipped_draws=self.member * per_member)
 
     def act(self) -> Future[Any] | None:
         """Pass on the turn that has just ended. Returns the response to come, or None if the episode is over."""
@@ -90,13 +96,18 @@ class Player:
         self.messages.append(message := call or self.rules.replies.message(turn))
         if is_malformed:
             self.episode.counts["malformed_calls"] += 1
+        if not turn.finished and len(turn) >= self.rules.context_length:
+            self.episode.counts["out_of_context"] = 1
         self.episode.rewards += [0.0] * scene.is_stepped
         self._is_calling = bool(call) or is_malformed
         if self._is_calling and len(self.turns) == self.rules.world.max_turns:  # No turn is left to read a result.
             self._stop_at("out_of_turns", turn.prompt + turn.tokens)
             return None
-        if self._is_calling:
-            return scene.toolbox.start(call["tool_calls"]) if call else as_future([Result.error("error", _MALFORMED)])
+        if is_malformed:
+            return as_future([Result.error("error", _MALFORMED)])
+        if call:
+            with scene.generators if scene.generators and not scene.toolbox.timeout else nullcontext():
+                return scene.toolbox.start(call["tool_calls"])
         if not scene.is_stepped:
             return None
         scene.actions.append(message["content"])
@@ -143,7 +154,7 @@ class Player:
         return replace(example, prompt=[*earlier, last | {"content": content}])
 
     def _request(self, prompt: Tokens, seed: tuple[int, ...]) -> Request:
-        request = Request.within(self.rules.context_length, prompt, self.rules.max_new_tokens, seed)
+        request = Request.within(self.rules.context_length, prompt, self.rules.max_new_tokens + self.rules.room, seed)
         return replace(request, may_continue=True)
 
     def _stop_at(self, limit: str | None, state: Tokens) -> None:
@@ -189,7 +200,7 @@ def play(
         for turn in session.step():
             player = decoding.pop(id(turn))
             if response := player.act():
-                responses[player] = response
+                responses[player] = player.scene.response = response
             else:
                 session.release(turn)
         on_step()

@@ -10,6 +10,7 @@ from transformers.utils import get_json_schema
 
 from classic.runtime.errors import UserError
 from classic.runtime.logging.terminal import name_of
+from classic.runtime.run.secrets import redact
 from classic.runtime.system.signals import interruptible
 from rlhf.rewards.user_code import as_future
 
@@ -24,7 +25,8 @@ class Result:
 
     @classmethod
     def error(cls, name: str, message: str) -> "Result":
-        return cls(name, str({"error": message}), failed=True)  # This is how TRL words it.
+        """In TRL's form. An HTTP client's error may quote a key, which must reach neither the model nor the logs."""
+        return cls(name, str({"error": redact(message)}), failed=True)
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -43,6 +44,8 @@ class Scene:
     """Whether the environment has gymnasium's `step`. One of TRL's has tools instead."""
     first_observation: str = ""
     actions: list[str] = field(default_factory=list)
+    response: Future[Any] | None = None
+    """The latest that was asked for."""
 
     def __post_init__(self) -> None:
         self.generators = GlobalGenerators(self.seed) if self.environment is not None else None
@@ -73,7 +76,15 @@ class World:
         if env is not None:
             factory = factory_of(env)
         factories = dict(factory) if isinstance(factory, Mapping) else {None: factory} if factory else {}
-        return cls(config, tools, factories, is_stepped=env is not None) if tools or factories else None
+        if not (tools or factories):
+            return None
+        world = cls(config, tools, factories, is_stepped=env is not None)
+        if isinstance(env, str) or inspect.isfunction(env):  # One class may serve several of these.
+            name = env.rpartition(".py:")[2] if isinstance(env, str) else name_of(env)
+            world.description = (
+                world.description if world.description.startswith(name) else f"{name}, {world.description}"
+            )
+        return world
 
     def __init__(
         self, config: ToolConfig, tools: Sequence[Tool], factories: Mapping[str | None, Factory], *, is_stepped: bool
@@ -91,7 +102,7 @@ class World:
         self.pays = is_stepped or any(hasattr(each, "get_reward") for each in samples.values())
         kinds: list[Any] = [type(getattr(each, "unwrapped", each)) for each in samples.values()]
         self.description = f"{', '.join([*map(name_of, kinds), *self.tool_names])}; up to {self.max_turns} turns"
-        self.fingerprint = " ".join(map(fingerprint_of, [*kinds, *tools]))
+        self.fingerprint = " ".join(map(fingerprint_of, [*kinds, *factories.values(), *tools]))
         if is_stepped:
             weakref.finalize(self, _close, self._made)
 
@@ -109,9 +120,9 @@ class World:
         return chat_format
 
     def begin(self, starts: Sequence[tuple[Example, int]]) -> list[Scene]:
-        """A scene for each row and seed. The last call's environments are reset and used again."""
+        """A scene for each row and seed. The last call's environments are used again, if no call still runs in them."""
         for name, scene in reversed(self._lent):
-            if not scene.toolbox.has_stray_call:
+            if not scene.toolbox.has_stray_call and (not scene.response or scene.response.done()):
                 self._idle[name].append(scene.environment)
         self._lent = []
         return [self._scene(example, seed) for example, seed in starts]
@@ -122,17 +133,21 @@ class World:
         calling, stepping = CONVERSATION_WITH_A_CALL.prompt[1:], [assistant("Hello"), {"role": "user", "content": "On"}]
         return [*calling * bool(self.tool_names), *stepping * self.is_stepped, assistant("Goodbye")]
 
-    def check(self, example: Example) -> None:
-        """Refuse a row that names an environment or a tool that there is not."""
-        self._offered(example, self._name_in(example))
+    def with_tools(self, example: Example) -> Example:
+        """With all of the tools' schemas, unless the row lists its own choice of them."""
+        schemas, listed = self.schemas[self._name_in(example)], example.template_kwargs.get("tools", ())
+        if not schemas:
+            return example
+        if absent := {each["function"]["name"] for each in listed} - {each["function"]["name"] for each in schemas}:
+            raise UserError(f"{example.place}: the row lists the tool {min(absent)!r}, which is not among --tools.")
+        return replace(example, template_kwargs=example.template_kwargs | {"tools": listed or schemas})
 
     def _scene(self, example: Example, seed: int) -> Scene:
         name, environment = self._name_in(example), None
         if self.factories:
             environment = self._idle[name].pop() if self._idle[name] else self._make(name)
-        if schemas := self._offered(example, name):
-            example = replace(example, template_kwargs=example.template_kwargs | {"tools": schemas})
-        offered = {each["function"]["name"] for each in schemas}
+        example = self.with_tools(example)
+        offered = {each["function"]["name"] for each in example.template_kwargs.get("tools", ())}
         tools = {tool.__name__: tool for tool in self._tools_of(environment) if tool.__name__ in offered}
         scene = Scene(example, seed, Toolbox(tools, self.config.tool_timeout), environment, self.is_stepped)
         if environment is not None:
@@ -152,9 +167,12 @@ class World:
                 if not isinstance(text, str):
                     raise TypeError(f"`reset` should return text or None, but returned {brief(text)}")
         scene.first_observation = text
-        if self.is_stepped or is_blank(example.columns.get("prompt")):  # Then the observation is the whole prompt.
+        if self.is_stepped or (text and is_blank(example.columns.get("prompt"))):  # Then it takes the prompt's place.
             scene.first_observation += f" {example.suffix}" if example.suffix else ""
-            scene.example = replace(example, prompt=[{"role": "user", "content": ""}])
+            system = [each for each in example.prompt[:1] if each["role"] == "system"]
+            scene.example = replace(example, prompt=[*system, {"role": "user", "content": ""}], prefilled=False)
+        elif not example.has_prompt:
+            raise UserError(f"{example.place} has no prompt, and the environment's `reset` returns none.")
 
     def _name_in(self, example: Example) -> str | None:
         if None in self.schemas:
@@ -163,14 +181,6 @@ class World:
             choices = listing(map(str, self.factories))
             raise UserError(f"{example.place}: 'environment' is {brief(name)}, but should be one of {choices}.")
         return name
-
-    def _offered(self, example: Example, name: str | None) -> list[dict[str, Any]]:
-        """All of the tools, unless the row lists its own choice of them."""
-        if not (listed := example.template_kwargs.get("tools")):
-            return self.schemas[name]
-        if absent := {each["function"]["name"] for each in listed}.difference(self.tool_names):
-            raise UserError(f"{example.place}: the row lists the tool {min(absent)!r}, which is not among --tools.")
-        return listed
 
     def _make(self, name: str | None) -> Any:
         factory = self.factories[name]

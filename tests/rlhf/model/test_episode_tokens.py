@@ -8,7 +8,7 @@ from trl import chat_template_utils as trl
 from classic.runtime.errors import UserError
 from rlhf.data.example import Example
 from rlhf.data.table import ExampleTable
-from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader
+from rlhf.model.chat.calls import CONVERSATION_WITH_A_CALL, CallReader, MalformedCall
 from rlhf.model.chat.coverage import cover
 from rlhf.model.chat.format import ChatFormat
 from rlhf.model.chat.turns import TurnFormat
@@ -72,3 +72,16 @@ def test_an_observation_follows_a_reply_as_the_template_writes_it(name):
         each.partition("Zanswer")[2] for each in (chat_format.decode(turn.tokens, special=True) + between, stock)
     )
     assert expected in (ours, ours.replace(chat_format.decode(turn.tokens[-1:], special=True), "", 1))
+
+
+def test_a_call_with_no_tag_is_told_from_an_answer():
+    chat_format = ChatFormat(tokenizer_for("llama3_1"))
+    prompt, reader = chat_format.prompt(Example("", [ASKED]), 9999), CallReader(chat_format)
+
+    def read(text):
+        return reader.message(Completion(prompt, chat_format.encode(text + "<|eot_id|>", False)), prompt, TOOLS)
+
+    assert read('{"name":"tide","parameters":{"harbour":"Oban"}}')["tool_calls"][0]["function"]["name"] == "tide"
+    assert read('The record is {"name": "Bob"}.') is None
+    with pytest.raises(MalformedCall):
+        read('{"name": "tide", "parameters": {"harb')

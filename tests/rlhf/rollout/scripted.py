@@ -9,7 +9,7 @@ def script(monkeypatch, say):
     """`say(request, member)` gives a turn's token ids. They travel in the place of the random draws."""
 
     def uniforms(request, count):
-        said = [say(request, request.first_member + member) for member in range(count)]
+        said = [say(request, request.skipped_draws // request.max_new_tokens + member) for member in range(count)]
         return np.array([(each * request.max_new_tokens)[: request.max_new_tokens] for each in said], np.float32)
 
     def sample(logits, tokens, temperature):

@@ -205,3 +205,45 @@ class Unseeded(Dice):
 def test_mistakes_are_named(inputs, told):
     with pytest.raises(rlhf.UserError, match=told):
         grpo_trainer(inputs).rollout()
+
+
+def test_another_reward_cannot_hide_a_fall_in_the_return():
+    before, after = ([{"reward/return": paid, "reward": total}] * 10 for paid, total in ((0.5, 0.5), (0.2, 1.2)))
+    assert [each.outcome for each in compare_replies(before, after, range(10))] == ["worse", "better"]
+
+
+def test_rows_are_held_out_by_their_prompts_unless_those_are_all_alike():
+    repeated = [{"id": number, "question": f"Why {number % 20}?"} for number in range(100)]
+    data = grpo_trainer(playing(Endless, data=repeated), eval_limit=50).data
+    plain = grpo_trainer(objects(data=repeated), eval_limit=50).data
+    assert [each.columns["id"] for each in data.held_out] == [each.columns["id"] for each in plain.held_out]
+    alike = [{"prompt": "Play", "target": number} for number in range(100)]
+    assert len(grpo_trainer(playing(Endless, data=alike), eval_limit=50).data.held_out) == 10
+
+
+def test_a_run_does_not_resume_in_another_game_of_the_same_class():
+    def easy():
+        return GuessTheNumber(3)
+
+    def hard():
+        return GuessTheNumber(999)
+
+    rlhf.grpo(rlhf.GRPOConfig(**SMALL | {"steps": 1}, out="run"), **playing(easy))
+    with pytest.raises(rlhf.UserError, match="its environment was easy"):
+        rlhf.grpo(rlhf.GRPOConfig(**SMALL, out="run", resume=True), **playing(hard))
+
+
+def test_an_episode_that_is_played_again_with_more_room_starts_as_it_did():
+    trainer = grpo_trainer(playing(Dice))
+    (group,) = trainer.collector.collect([trainer.data.train[0]], [(3,)], 4, 1.0)
+    rows = trainer.collector.assess(group)
+    again = trainer.collector.assess_again([trainer.data.train[0]] * 4, rows, 1.0, with_room=True)
+    for row, first in zip(again, (each.turns[0].tokens for each in group), strict=True):
+        assert row["completion_ids"][: len(first)] == first
+
+
+def test_evaluation_holds_a_bounded_number_of_environments():
+    made = []
+    config = rlhf.EvalConfig(eval_limit=150, max_new_tokens=1)
+    assert rlhf.evaluate(config, **playing(lambda: made.append(Dice()) or made[-1]))["rows"] == 150
+    assert len(made) == 64
