@@ -4,6 +4,7 @@ import random
 import tempfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -77,7 +78,7 @@ def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def ours(options: Options) -> float:
     with tempfile.TemporaryDirectory() as out:
         config = rlhf.GRPOConfig(
-            **our_settings(options, out) | {"model": caller(options)},
+            **our_settings(replace(options, model=caller(options)), out),
             prompts_per_step=PROMPTS,
             group_size=GROUP_SIZE,
             max_new_tokens=TOKENS_PER_TURN,

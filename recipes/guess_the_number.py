@@ -7,6 +7,8 @@ import random
 from dataclasses import replace
 from typing import Any
 
+from transformers import AutoTokenizer
+
 import rlhf
 from rlhf.rollout.episodes.games import GuessTheNumber
 
@@ -14,13 +16,15 @@ SETTINGS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "env": "guess-the-number",
     "max_new_tokens": 4,
-    "prompts_per_step": 10,
+    "prompts_per_step": 24,
     "group_size": 6,
-    "steps": 48,
+    "steps": 32,
     "lr": 3e-4,
     "anneal_lr": True,
     "kl_coef": 0.0,
 }
+# A turn takes 5 tokens with this chat template, and 14 with the model's own. It is saved with the model.
+TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else ' ' }}{% endfor %}"
 
 
 def random_game(seed: int) -> dict[str, Any]:
@@ -45,7 +49,9 @@ def main() -> None:
         lr=5e-4,
         eval_limit=0,
     )
-    start = rlhf.sft(warm_up, data=[random_game(seed) for seed in range(96)])
+    tokenizer = AutoTokenizer.from_pretrained(config.model)
+    tokenizer.chat_template = TEMPLATE
+    start = rlhf.sft(warm_up, tokenizer=tokenizer, data=[random_game(seed) for seed in range(96)])
     rlhf.grpo(replace(config, model=str(start.model)))
 
 
