@@ -30,8 +30,8 @@ class TurnFormat:
     def after(self, turn: Completion, example: Example, responses: list[Message]) -> Tokens:
         """All that comes between a turn and the next: the end of the one, the responses, and the other's opening."""
         responses = [each | {name: self.as_text(each[name]) for name in each.keys() - {"role"}} for each in responses]
-        if not self.chat_format.is_chat:
-            return self._encode("".join(f"\n\n{each['content']}" for each in responses))
+        if not self.chat_format.is_chat:  # In paragraphs, as any conversation is without a template.
+            return self._encode(f"\n\nUser: {responses[0]['content']}\n\nAssistant:")
         closing, text = self._around_end_of_turn(example, responses)
         sampled = self.chat_format.decode(turn.tokens[-1:], special=True)
         expected = next((stop for stop in self._stop_texts if closing.endswith(stop)), sampled)

@@ -71,6 +71,11 @@ def test_only_the_models_tokens_are_trained_on_and_a_cut_off_turn_is_closed():
     assert between == f"</s>u:{cut.messages[1]['content']}</s>a:"
 
 
+def test_with_no_template_an_observation_is_a_paragraph():
+    first = grpo_trainer(playing(Endless(2)), raw_text=True).rollout()[0][0]
+    assert tiny_tokenizer().decode(first.turns[1].prompt[len(first.turns[0]) :]) == "\n\nUser: On\n\nAssistant:"
+
+
 def test_the_row_is_given_whole_as_options():
     rows = [{"Secret": 7, "words": ["a", "b"]}]
     trainer = grpo_trainer(playing(Endless(1), data=rows), prompt_suffix="Be brief.")
