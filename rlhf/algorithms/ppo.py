@@ -30,7 +30,7 @@ def rewards_per_token(trajectory: Trajectory, penalty: float) -> Tensor:
     ends = torch.tensor([len(turn.tokens) for turn in trajectory.turns]).cumsum(0) - 1
     paid = trajectory.episode.rewards[:-1] if trajectory.episode else []
     rewards = torch.zeros(len(trajectory.tokens))
-    rewards[ends[: len(paid)]] = torch.tensor(paid)
+    rewards[ends[: len(paid)]] = rewards.new_tensor(paid)
     rewards[-1] = (trajectory.reward or 0.0) - sum(paid) - penalty
     return rewards
 

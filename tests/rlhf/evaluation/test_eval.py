@@ -114,13 +114,13 @@ def test_a_mistake_is_named_before_any_weights_load(args, told, capsys):
 
 
 def test_chat_keeps_the_conversation_until_it_is_reset(monkeypatch, capsys):
-    prompts, answer = [], conversation.Speaker.answer
+    prompts, answer = [], conversation.Speaker._answer
 
     def watched(speaker, text, request, redraw):
         prompts.append(tiny_tokenizer().decode(request.prompt))
         answer(speaker, text, request, redraw)
 
-    monkeypatch.setattr(conversation.Speaker, "answer", watched)
+    monkeypatch.setattr(conversation.Speaker, "_answer", watched)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"one\n\n{'x' * 600}\ntwo\n/reset\nthree\n"))
     main(["chat", "tiny", "--temperature", "0", "--max-new-tokens", "5", "--system", "hush", "--dtype", "float32"])
     start, model = "<s>s:hush</s>u:", talkative_model()

@@ -139,7 +139,7 @@ def test_a_broken_function_is_named_with_the_row(result, told):
     [
         (lambda completions, solution: [], "takes 'solution'.*'answer', 'topic'"),
         ("absent.py:f", "no file absent.py"),
-        ("fine.py:other", "no function 'other'. It has: 'f'"),
+        ("fine.py:other", "no function or class 'other'. It has: 'f'"),
         ("typo.py:f", "does not load: SyntaxError"),
         ("gsm9k", "gsm9k"),
         ([], "Give `reward`"),
